@@ -1,0 +1,107 @@
+"""Which ops vary on CUDA. The knowledge is in gpu_ops.toml; this file only looks it up."""
+
+from __future__ import annotations
+
+import functools
+import math
+import re
+import tomllib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+
+@dataclass(frozen=True)
+class Row:
+    """One op that varies on CUDA or refuses to run there. gpu_ops.toml explains the fields."""
+
+    key: str
+    name: str
+    ops: tuple[str, ...]
+    with_flag: Literal["deterministic", "raises"]
+    varies: bool = True
+    cudnn: bool = False
+    strict_only: bool = False
+    replacement: str = ""
+    when: Mapping[str, list[Any]] = field(default_factory=dict, compare=False)
+    unless: str = ""
+
+
+def lookup(op: str, arguments: Mapping[str, Any], torch_version: str) -> Row | None:
+    """The row for a call of the aten op `op`, or None if that call is innocent.
+
+    `arguments` maps schema names to plain values, and tensors to their dtype's name. An entry such as
+    `"index.shape": [8, 1]` is optional, and clears calls in which nothing can collide.
+    """
+    for row in _by_op(torch_version).get(op.removesuffix("_"), ()):
+        applies = all(_matches(arguments.get(name), values) for name, values in row.when.items())
+        if applies and not (row.unless and _EXCUSES[row.unless](arguments)):
+            return row
+    return None
+
+
+@functools.cache
+def rows(torch_version: str) -> tuple[Row, ...]:
+    """Every row that holds for this release. One outside the table's range is read as its nearest."""
+    table = tomllib.loads(Path(__file__).with_name("gpu_ops.toml").read_text(encoding="utf-8"))
+    version = _release(torch_version)
+    found = []
+    for entry in table["row"]:
+        since, before = entry.pop("since", "0.0"), entry.pop("before", "999.0")
+        if _release(since) <= version < _release(before):
+            found.append(Row(**{**entry, "ops": tuple(entry["ops"])}))
+    return tuple(found)
+
+
+@functools.cache
+def _by_op(torch_version: str) -> dict[str, list[Row]]:
+    index: dict[str, list[Row]] = {}
+    for row in rows(torch_version):
+        for op in row.ops:
+            index.setdefault(op, []).append(row)
+    return index
+
+
+def _release(version: str) -> tuple[int, int]:
+    match = re.match(r"(\d+)\.(\d+)", version)
+    if match is None:
+        raise ValueError(f"not a torch version: {version!r}")
+    return int(match[1]), int(match[2])
+
+
+def _matches(value: object, accepted: list[Any]) -> bool:
+    if accepted == ["<float>"]:
+        return isinstance(value, str) and ("float" in value or "complex" in value)
+    if accepted == ["<given>"]:
+        return value is not None
+    return value in accepted
+
+
+def _one_index_per_row(arguments: Mapping[str, Any]) -> bool:
+    shape = arguments.get("index.shape")
+    return shape is not None and (len(shape) == 0 or shape[arguments.get("dim", 0)] <= 1)
+
+
+def _single_index(arguments: Mapping[str, Any]) -> bool:
+    shape = arguments.get("index.shape")
+    return shape is not None and math.prod(shape) <= 1
+
+
+def _scans_rows(arguments: Mapping[str, Any]) -> bool:
+    shape = arguments.get("self.shape")
+    return shape is not None and (len(shape) == 0 or math.prod(shape) != shape[arguments.get("dim", 0)])
+
+
+def _few_repeats(arguments: Mapping[str, Any]) -> bool:
+    # Nearly every embedding is innocent, so this one is excused when its shape is unknown.
+    count = math.prod(arguments.get("indices.shape", ()))
+    return bool(count <= max(3072, 40 * arguments.get("num_weights", 0)))
+
+
+_EXCUSES: dict[str, Callable[[Mapping[str, Any]], bool]] = {
+    "one index per row": _one_index_per_row,
+    "a single index": _single_index,
+    "scans many rows": _scans_rows,
+    "few repeats": _few_repeats,
+}
