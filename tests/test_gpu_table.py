@@ -1,0 +1,107 @@
+import subprocess
+import sys
+
+import pytest
+import torch
+import torch.nn.functional as F
+from aten_calls import TableHits
+from torch import nn
+
+from ddpkit import ops
+from ddpkit.course.gpu_examples import CONTROLS, EXAMPLES, Inputs
+from ddpkit.course.gpu_measure import measure_gpu_ops
+from ddpkit.diagnosis import gpu_table
+from ddpkit.diagnosis.gpu_table import lookup, rows
+
+ROWS = rows(torch.__version__)
+RELEASES = [f"2.{minor}.0" for minor in range(9, 15)]
+pytestmark = pytest.mark.filterwarnings("ignore:index_reduce")
+
+
+@pytest.mark.parametrize("row", ROWS, ids=lambda row: row.key)
+def test_each_example_dispatches_the_op_of_its_row_and_no_other(row):
+    with TableHits() as hits:
+        EXAMPLES[row.key](Inputs("cpu"))
+    assert hits.keys == {row.key}
+
+
+@pytest.mark.parametrize("name", CONTROLS)
+def test_innocent_ops_have_no_row(name):
+    with TableHits() as hits:
+        CONTROLS[name](Inputs("cpu"))
+    assert hits.calls and not hits.keys
+
+
+def test_an_everyday_classifier_step_has_no_row():
+    model = nn.Sequential(nn.Embedding(50, 8), nn.LayerNorm(8), nn.Dropout(), nn.Flatten(), nn.Linear(48, 5))
+    with TableHits() as hits:
+        logits, target = model(torch.randint(50, (16, 6))), torch.randint(5, (16,))
+        loss = F.cross_entropy(logits, target, torch.rand(5), label_smoothing=0.1)
+        loss += logits.topk(2).values.sum() + logits.max(1).values.sum() + logits[range(16), target].sum()
+        (loss + F.one_hot(target).sum() + logits.median()).backward()
+        torch.optim.AdamW(model.parameters()).step()
+    assert hits.calls and not hits.keys
+
+
+def test_the_table_names_real_ops_arguments_and_replacements():
+    for release in RELEASES:
+        assert len({row.key for row in rows(release)}) == len(rows(release))
+    everything = {row for release in RELEASES for row in rows(release)}
+    assert {row.key for row in everything} == set(EXAMPLES)
+    for row in everything:
+        assert row.replacement in ("", *(f"ddpkit.ops.{name}" for name in ops.__all__))
+        for op in row.ops:
+            packet = getattr(torch.ops.aten, op)
+            schemas = [getattr(packet, overload)._schema for overload in packet.overloads()]
+            assert any(set(row.when) <= {a.name for a in schema.arguments} for schema in schemas), op
+
+
+def test_rows_follow_the_release():
+    assert lookup("kthvalue", {}, "2.9.1+cu128").with_flag == "raises"
+    assert lookup("kthvalue", {}, "2.10.0a0+git1234") is None
+    flags = [lookup("max_pool3d_with_indices_backward", {}, v).with_flag for v in ("2.9.0", "2.13.0", "3.0")]
+    assert flags == ["raises", "deterministic", "deterministic"]
+    with pytest.raises(ValueError, match="not a torch version"):
+        lookup("put", {}, "nightly")
+
+
+def test_shapes_are_optional():
+    call = {"self": "bfloat16", "dim": -1, "index": "int64"}
+    assert lookup("scatter_add_", call, "2.13.0").key == "scatter_add"
+    assert lookup("scatter_add_", call | {"index.shape": [8, 1]}, "2.13.0") is None
+    assert lookup("embedding_dense_backward", {"num_weights": 2}, "2.13.0") is None
+
+
+def test_the_lookup_does_not_import_torch():
+    code = f"import runpy, sys; runpy.run_path({gpu_table.__file__!r})['rows']('2.13')"
+    code += "; print('torch' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
+
+
+def test_measuring_the_cpu_leaves_flags_and_generators_alone(monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
+    state = torch.get_rng_state()
+    table = measure_gpu_ops("cpu", repeats=2).set_index("op")
+    assert len(table) == len(ROWS) + len(CONTROLS)
+    assert table.with_flag["put_"] == "raises"  # the CPU refuses this one too
+    assert set(table.with_flag) == {"deterministic", "raises"}
+    assert torch.equal(state, torch.get_rng_state())
+    assert torch.backends.cudnn.benchmark and not torch.are_deterministic_algorithms_enabled()
+    with pytest.raises(ValueError, match="at least 2"):
+        measure_gpu_ops("cpu", repeats=1)
+
+
+@pytest.fixture(scope="module")
+def measured():
+    return measure_gpu_ops().set_index("op")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", [*(row.name for row in ROWS), *CONTROLS])
+def test_a_gpu_does_what_the_table_says(measured, name):
+    row = measured.loc[name]
+    assert row.with_flag == row.predicted_with_flag
+    if not row.predicted_to_vary:
+        assert row.distinct == 1
+    elif row.distinct == 1:
+        pytest.skip("right about the flag, but no variation was seen on this GPU")
