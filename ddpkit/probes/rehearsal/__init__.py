@@ -1,0 +1,36 @@
+"""Rehearse a CUDA script on the CPU.
+
+The script and its libraries see GPUs. Torch itself keeps seeing the CPU that it really runs on.
+Importing this package does not import torch, so `limits` also serves a process that has none.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from .limits import unmappable, wants_cuda
+
+if TYPE_CHECKING:
+    import torch
+
+__all__ = ["cuda_generator", "install", "unmappable", "wants_cuda"]
+
+
+def install(device_count: int) -> None:
+    """Give this process `device_count` pretend GPUs. A second call only changes their number."""
+    from . import amp, cuda_api, devices, distributed, draws, streams, sync_norm, tensors
+
+    if device_count < 1:
+        raise ValueError(f"a rehearsal needs at least one device, not {device_count}")
+    installed = devices.gpus.count > 0
+    devices.gpus.count = device_count
+    if not installed:
+        for part in (cuda_api, streams, draws, amp, distributed, sync_norm, tensors):
+            part.install()
+
+
+def cuda_generator() -> torch.Generator:
+    """The CPU generator that stands in for CUDA's."""
+    from . import draws
+
+    return draws.generator

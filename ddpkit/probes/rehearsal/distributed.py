@@ -1,0 +1,85 @@
+"""NCCL becomes Gloo, and the arguments that tie a group or a model to a GPU are dropped."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed import device_mesh, distributed_c10d
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils._pytree import tree_map_only
+
+from .devices import gpus, index_of, names_gpu
+from .patching import Function, constant, edit_arguments, for_script, replace
+
+
+def _use_gloo(arguments: dict[str, Any]) -> None:
+    if "nccl" in str(arguments.get("backend")).lower() or "cuda:" in str(arguments.get("backend")):
+        arguments["backend"] = "gloo"
+    for name in ("pg_options", "device_id"):
+        if name in arguments:
+            arguments[name] = None
+
+
+def _default_to_gloo(arguments: dict[str, Any]) -> None:
+    arguments["backend"] = arguments.get("backend") or "gloo"  # a CUDA build of torch would pick NCCL
+    _use_gloo(arguments)
+
+
+def _one_group_per_machine(arguments: dict[str, Any]) -> None:
+    arguments["group_size"] = arguments.get("group_size") or gpus.count
+
+
+def _drop_devices(arguments: dict[str, Any]) -> None:
+    for name in ("device_ids", "output_device"):
+        if name in arguments:
+            arguments[name] = None
+
+
+def _mesh_on_cpu(arguments: dict[str, Any]) -> None:
+    if names_gpu(arguments["device_type"]):
+        arguments["device_type"] = "cpu"
+
+
+def _ddp_on_cpu(init: Function) -> Function:
+    without_devices = edit_arguments(init, _drop_devices)
+
+    @functools.wraps(init)
+    def __init__(self: Any, module: Any, device_ids: Any = None, *args: Any, **kwargs: Any) -> None:
+        without_devices(self, module, device_ids, *args, **kwargs)
+        self._rehearsed_gpu = index_of(device_ids[0]) if device_ids else None
+
+    return __init__
+
+
+def _moving_inputs(pre_forward: Function) -> Function:
+    """Given `device_ids`, DDP moves the inputs to that GPU."""
+
+    @functools.wraps(pre_forward)
+    def _pre_forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        inputs = pre_forward(self, *args, **kwargs)
+        if getattr(self, "_rehearsed_gpu", None) is None or torch.compiler.is_compiling():
+            return inputs
+        return tree_map_only(torch.Tensor, lambda tensor: tensor.to(self._rehearsed_gpu), inputs)
+
+    return _pre_forward
+
+
+def install() -> None:
+    edits = {
+        "init_process_group": _default_to_gloo,
+        "new_group": _use_gloo,
+        "new_subgroups": _one_group_per_machine,
+        "barrier": _drop_devices,
+    }
+    for name, edit in edits.items():
+        function = edit_arguments(getattr(dist, name), edit)
+        for module in (dist, distributed_c10d, device_mesh):
+            if hasattr(module, name):
+                setattr(module, name, function)
+    replace(dist, is_nccl_available=for_script(constant(True), constant(False)))
+    replace(device_mesh.DeviceMesh, __init__=edit_arguments(device_mesh.DeviceMesh.__init__, _mesh_on_cpu))
+    ddp = DistributedDataParallel
+    replace(ddp, __init__=_ddp_on_cpu(ddp.__init__), _pre_forward=_moving_inputs(ddp._pre_forward))

@@ -1,0 +1,68 @@
+"""Streams and events. The CPU runs each call as it is made, so there is never anything to wait for."""
+
+from __future__ import annotations
+
+import time
+from typing import Any
+
+import torch
+
+from .devices import gpus, index_of
+from .patching import constant, replace
+
+
+class Event:
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self._time: float | None = None
+
+    def record(self, stream: Stream | None = None) -> None:
+        self._time = time.perf_counter()
+
+    def elapsed_time(self, end_event: Event) -> float:
+        if self._time is None or end_event._time is None:
+            raise ValueError("Both events must be recorded before calculating elapsed time.")
+        return (end_event._time - self._time) * 1000
+
+    query, wait, synchronize = constant(True), constant(None), constant(None)
+
+
+class Stream:
+    cuda_stream = 0
+
+    def __init__(self, device: Any = None, priority: int = 0, **kwargs: Any) -> None:
+        index = index_of(device)
+        self.device_index = gpus.current if index is None else index
+        self.device = torch.device("cuda", self.device_index)
+        self.priority = priority
+
+    def record_event(self, event: Event | None = None) -> Event:
+        event = event or Event()
+        event.record(self)
+        return event
+
+    def __enter__(self) -> Stream:
+        return self
+
+    query, synchronize, __exit__ = constant(True), constant(None), constant(None)
+    wait_event, wait_stream = constant(None), constant(None)
+
+
+class StreamContext:
+    def __init__(self, stream: Stream | None) -> None:
+        self.stream = stream
+
+    __enter__, __exit__ = constant(None), constant(None)
+
+
+def install() -> None:
+    replace(torch.Tensor, record_stream=constant(None))
+    replace(
+        torch.cuda,
+        Stream=Stream,
+        Event=Event,
+        StreamContext=StreamContext,
+        stream=lambda stream: StreamContext(stream),
+        current_stream=lambda device=None: Stream(device),
+        default_stream=lambda device=None: Stream(device),
+        set_stream=constant(None),
+    )
