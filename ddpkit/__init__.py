@@ -1,0 +1,56 @@
+"""Run PyTorch DDP jobs from a notebook, and learn why they hang, drift or will not reproduce.
+
+The names in `__all__` are the whole public interface. They load on first use, which keeps
+`import ddpkit` from importing torch.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from . import ops
+    from .checking import check
+    from .comparison import compare
+    from .in_rank import device, log, seed_everything
+    from .jobs import launch
+    from .panel import explore
+    from .records.finding import Finding
+    from .run import JobFailed, Run, load
+
+__all__ = [
+    "Finding",
+    "JobFailed",
+    "Run",
+    "check",
+    "compare",
+    "device",
+    "explore",
+    "launch",
+    "load",
+    "log",
+    "ops",
+    "seed_everything",
+]
+
+_HOMES = {
+    "checking": ["check"],
+    "comparison": ["compare"],
+    "in_rank": ["device", "log", "seed_everything"],
+    "jobs": ["launch"],
+    "panel": ["explore"],
+    "records.finding": ["Finding"],
+    "run": ["JobFailed", "Run", "load"],
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "ops":
+        return importlib.import_module(".ops", __name__)
+    for module, names in _HOMES.items():
+        if name in names:
+            return getattr(importlib.import_module(f".{module}", __name__), name)
+    raise AttributeError(f"module 'ddpkit' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,129 @@
+"""The `ddpkit` command."""
+
+import argparse
+import json
+import os
+import shutil
+import signal
+import sys
+from pathlib import Path
+from typing import Any
+
+from .checking import DEFAULT_STEPS, investigate, prepare
+from .diagnosing import diagnose_folders
+from .records import store
+from .records.errors import BadInput
+from .verdicts import BAD_USAGE, EXIT_STATUS, Report
+from .views.live import check_view
+
+
+def main(argv: list[str] | None = None) -> int:
+    options = _parser().parse_args(argv)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        return int(options.command(options))
+    except BadInput as error:
+        print(f"ddpkit: {error}", file=sys.stderr)
+        return BAD_USAGE
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="ddpkit",
+        description="Find out why a PyTorch DDP job hangs, drifts or will not reproduce.",
+        epilog="Exit status: 0 no error found, 1 an error found, 2 bad usage or input, 3 inconclusive.",
+    )
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def add(name: str, command: Any, summary: str) -> argparse.ArgumentParser:
+        subparser = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        subparser.set_defaults(command=command)
+        return subparser
+
+    _add_check_options(add("check", _check, "run a script unmodified and diagnose it"))
+    diagnose = add("diagnose", _diagnose, "diagnose a recorded or saved run, or compare two")
+    diagnose.add_argument("--json", type=Path, metavar="FILE", help="also write the findings as JSON")
+    diagnose.add_argument("folder", type=Path, metavar="DIR")
+    diagnose.add_argument("other", type=Path, metavar="OTHER_DIR", nargs="?")
+    return parser
+
+
+def _add_check_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "--nproc-per-node",
+        "--nproc_per_node",
+        type=int,
+        metavar="N",
+        help="start N ranks, as torchrun would; without it, start the script as python would",
+    )
+    add(
+        "--steps",
+        type=int,
+        default=DEFAULT_STEPS,
+        metavar="N",
+        help="stop after N optimizer steps; 0 for no limit (default: %(default)s)",
+    )
+    add(
+        "--repeats",
+        type=int,
+        default=2,
+        metavar="N",
+        help="runs to compare; 1 leaves reproducibility unchecked (default: %(default)s)",
+    )
+    add("--save", type=Path, metavar="DIR", help="save each run made, in DIR/1, DIR/2, ...")
+    add("--timeout", type=float, metavar="S", help="stop a run after S seconds and show every rank's stack")
+    add("--on-cpu", action="store_true", help="rehearse a CUDA script on the CPU")
+    add("--cold", action="store_true", help="start new interpreters, with nothing imported ahead")
+    add("--json", type=Path, metavar="FILE", help="also write the findings as JSON")
+    add("-m", "--module", action="store_true", help="SCRIPT names a module, as in python -m")
+    add("script", metavar="SCRIPT")
+    add(
+        "args",
+        nargs=argparse.REMAINDER,
+        metavar="ARGS",
+        help="the script's own; {local_rank} is filled in for each rank",
+    )
+
+
+def _check(options: argparse.Namespace) -> int:
+    target = f"-m {options.script}" if options.module else options.script
+    launching = {"world_size": options.nproc_per_node, "timeout": options.timeout, "cold": options.cold}
+    job = prepare(target, options.repeats, options.steps, options.on_cpu, {"args": options.args, **launching})
+    check_writable(options.json, options.script)
+    earlier = store.numbered_runs(options.save) if options.save else []
+    with check_view() as view:
+        report = investigate(job, options.repeats, view)
+    status = _publish(report, options.json)
+    if options.save:
+        for number, run in enumerate(report.runs, 1):
+            run.save(options.save / str(number))
+        for stale in (path for path in earlier if int(path.name) > len(report.runs)):
+            shutil.rmtree(stale)
+    return status
+
+
+def _diagnose(options: argparse.Namespace) -> int:
+    check_writable(options.json)
+    return _publish(diagnose_folders(options.folder, options.other), options.json)
+
+
+def check_writable(file: Path | None, script: str = "") -> None:
+    """Refuse before the job runs, so that its result is not lost afterwards."""
+    if file is None:
+        return
+    if file.is_dir() or not file.parent.is_dir() or not os.access(file.parent, os.W_OK):
+        raise BadInput(
+            f"cannot write {file}: {'it is a folder' if file.is_dir() else 'its folder is missing or read-only'}"
+        )
+    if file.suffix == ".py" or file.resolve() == Path(script).resolve():
+        raise BadInput(f"will not write over the script {file}; name a file for the output")
+
+
+def _publish(report: Report, json_file: Path | None) -> int:
+    if json_file:
+        json_file.write_text(json.dumps(report.to_dict(), indent=2) + "\n", encoding="utf-8")
+    print(report)
+    return EXIT_STATUS[report.verdict]

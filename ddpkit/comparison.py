@@ -1,0 +1,45 @@
+"""`compare`: whether two runs are bit-identical, and where they first part."""
+
+import os
+from typing import TYPE_CHECKING, Any
+
+from .diagnosis.differences import Difference, layer_table
+from .diagnosis.two_runs import contrast, findings_for
+from .records.errors import BadInput
+from .records.finding import Finding
+from .run import Run, load
+from .views import text
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+class Comparison:
+    """`settings` maps each flag, version or argument that was unlike to its two values."""
+
+    def __init__(self, a: Run, b: Run) -> None:
+        self._recordings = a._recording, b._recording
+        found = contrast(*self._recordings)
+        self.first_difference: Difference | None = found.difference
+        self.identical: bool = found.difference is None
+        self.settings: dict[str, tuple[Any, Any]] = found.settings
+        self.findings: list[Finding] = findings_for(*self._recordings, found)
+
+    def to_frame(self) -> "pd.DataFrame":
+        """A row for each rank, step and parameter, saying whether its gradient and weights differ."""
+        import pandas as pd
+
+        columns = ["rank", "step", "parameter", "gradient_differs", "weights_differ"]
+        return pd.DataFrame(layer_table(*self._recordings), columns=columns)
+
+    def __repr__(self) -> str:
+        return text.comparison_summary(self.first_difference, self.findings)
+
+
+def compare(a: Run | str | os.PathLike[str], b: Run | str | os.PathLike[str]) -> Comparison:
+    """Compare two runs, or the folders that they were saved to."""
+    runs = [load(run) if isinstance(run, str | os.PathLike) else run for run in (a, b)]
+    for run in runs:
+        if not isinstance(run, Run):
+            raise BadInput(f"compare takes two runs or saved folders, not a {type(run).__name__}")
+    return Comparison(*runs)

@@ -1,0 +1,1 @@
+"""What only the lessons need: the data set, questions and exercise checks."""

@@ -1,0 +1,19 @@
+"""`ddpkit diagnose`: the findings of runs that were recorded or saved earlier."""
+
+from pathlib import Path
+
+from .comparison import compare
+from .diagnosis import single_run
+from .run import load
+from .verdicts import Report
+
+
+def diagnose_folders(folder: Path, other: Path | None) -> Report:
+    runs = [load(path) for path in (folder, other) if path]
+    findings = list({finding.headline: finding for run in runs for finding in run.findings}.values())
+    if other:
+        findings += compare(*runs).findings
+    findings.sort(key=lambda finding: finding.severity != "error")
+    verdicts = {single_run.verdict(run._recording, findings) for run in runs}
+    verdict = verdicts.pop() if len(verdicts) == 1 else "inconclusive"
+    return Report(verdict, findings, runs, {**single_run.coverage(runs[0]._recording), "runs": len(runs)})

@@ -1,0 +1,154 @@
+"""Where two ranks parted ways, which is often long before they got stuck."""
+
+from bisect import bisect
+from dataclasses import dataclass, field
+from itertools import pairwise, zip_longest
+
+from ..records.finding import Location, count
+from ..records.process import Process
+from .matching import Fault, Pairing
+from .passes import Pass, passes_of, uses_join, where
+
+EVEN_OUT = (
+    "give every rank the same number of batches (DistributedSampler pads them), or put the loop under "
+    "torch.distributed.algorithms.Join"
+)
+
+
+@dataclass
+class Parting:
+    note: str
+    locations: list[Location] = field(default_factory=list)
+    help: str = ""
+    step: int | None = None
+
+
+def in_pairing(pairing: Pairing, fault: Fault) -> Parting | None:
+    """The start of the stretch, just before the fault, in which calls from different lines paired up."""
+    if not fault.position:
+        return None
+    group = pairing.call(*next(iter(fault.calls.items()))).group.key
+    found = None
+    for position in reversed(range(fault.position)):
+        calls = {rank: pairing.call(rank, at) for rank, at in pairing.at_position(group, position).items()}
+        first_at = {tuple(frame[:2] for frame in call.site): rank for rank, call in reversed(calls.items())}
+        if len(first_at) < 2 or any(call.origin == "join" for call in calls.values()):
+            break
+        a, b = sorted(first_at.values())[:2]
+        depth = next(d for d, (x, y) in enumerate(zip_longest(calls[a].site, calls[b].site)) if x != y)
+        sites = {rank: calls[rank].site[depth:] for rank in (a, b)}
+        found = Parting(
+            f"the ranks may have parted ways {count(fault.position - position, 'call')} earlier: rank {a}'s "
+            f"{calls[a].op} from {where(sites[a])} was paired with rank {b}'s from {where(sites[b])}",
+            [at for rank, site in sites.items() for at in pairing.ranks[rank].locate(site)],
+        )
+    return found
+
+
+def in_training(a: Process, b: Process) -> Parting | None:
+    """The first forward or backward pass that one rank ran and the other did not. DDP holds up `a`."""
+    if uses_join(a) or uses_join(b):
+        return None
+    mine, theirs = (
+        [one for one in passes_of(p) if one.kind == "backward" or one.event["grad"] or one.elements]
+        for p in (a, b)
+    )
+    for number, (x, y) in enumerate(zip_longest(mine, theirs)):
+        if x is None or y is None:
+            longer, extra = (b, y) if x is None else (a, x)
+            if extra.kind == "forward" and not _is_trained_from(extra, mine + theirs):
+                return _lone_forward(longer, extra)
+            return _ran_out(a, b) if y is None else _ran_out(b, a)
+        under_way = number == len(mine) - 1 and x.elements < y.elements and x.elements > 0
+        if _shape(x) != _shape(y) and not under_way:
+            before = (mine[number - 1], theirs[number - 1]) if number else (None, None)
+            if found := _explain(a, x, before[0], y) or _explain(b, y, before[1], x):
+                return found
+    return None
+
+
+def _shape(one: Pass) -> tuple[object, ...]:
+    return (
+        (one.kind, one.elements)
+        if one.kind == "backward"
+        else (one.kind, one.event["grad"], one.event["sync"])
+    )
+
+
+def _is_trained_from(forward: Pass, passes: list[Pass]) -> bool:
+    trained = {x.site for x, y in pairwise(passes) if y.kind == "backward"}
+    return bool(forward.event["grad"]) and (forward.site in trained or not trained)
+
+
+def _explain(process: Process, mine: Pass, before: Pass | None, theirs: Pass) -> Parting | None:
+    """What `process` did wrong, if it is the one that did."""
+    rank, step = process.rank, mine.event["step"] + 1
+    after_forward = before is not None and before.kind == "forward"
+    if mine.kind == "forward" and not mine.event["grad"]:
+        return _lone_forward(process, mine)
+    if mine.kind == "forward" and theirs.kind == "backward" and before and after_forward:
+        return Parting(
+            f"the ranks parted ways at step {step}: rank {rank} ran the forward pass at {where(before.site)} and "
+            "skipped its backward(), so from there on gradients of different batches were averaged",
+            process.locate(before.site),
+            "decide together whether to skip a batch (all_reduce a flag), or run backward() on a zeroed loss",
+            step,
+        )
+    if mine.kind == "forward" and theirs.kind == "forward" and theirs.event["sync"] > mine.event["sync"]:
+        note = f"the ranks parted ways at step {step}: no_sync() covered the forward pass on rank {rank} only"
+        return Parting(note, process.locate(mine.site), "enter no_sync() on all ranks or on none", step)
+    if mine.kind == "backward" and theirs.kind == "forward" and not after_forward and theirs.event["grad"]:
+        return Parting(
+            f"the ranks parted ways at step {step}: rank {rank}'s forward pass went around the DDP wrapper, so "
+            "its backward() averaged nothing",
+            process.locate(mine.event.get("around") or mine.site),
+            "call the wrapper, not .module, on every rank",
+            step,
+        )
+    if mine.kind == theirs.kind == "backward" and mine.elements < theirs.elements:
+        return Parting(
+            f"the ranks parted ways at step {step}: rank {rank}'s backward() left some parameters without a "
+            "gradient, and DDP sends a bucket only when all of its gradients are there",
+            process.locate(mine.site),
+            "pass find_unused_parameters=True to DDP, or use every parameter on every rank",
+            step,
+        )
+    return None
+
+
+def _lone_forward(process: Process, forward: Pass) -> Parting:
+    return Parting(
+        f"rank {process.rank} ran a forward pass through the DDP wrapper at {where(forward.site)} that others did "
+        "not; the wrapper broadcasts buffers, such as BatchNorm's, and expects every rank there",
+        process.locate(forward.site),
+        "to evaluate on one rank, call the inner model (ddp.module) under torch.no_grad()",
+        forward.event["step"] + 1,
+    )
+
+
+def _ran_out(longer: Process, shorter: Process) -> Parting | None:
+    """One rank trains on while the other has left the loop: for want of batches, or for a call of its own."""
+    if shorter.last("end").get("how") == "exited" and shorter.last("end")["site"]:
+        return None
+    batches = [_batches_in_epochs(process) for process in (longer, shorter)]
+    ended = len(batches[1]) - 1
+    if shorter.last("epoch").get("complete") and batches[0][ended : ended + 1] == batches[1][ended:]:
+        return None  # both had as many batches in that epoch
+    note = f"rank {shorter.rank} left the training loop after {count(shorter.steps, 'step')}"
+    if shorter.last("epoch").get("complete"):
+        note += (
+            f": its loader ran out after {count(batches[1][-1], 'batch')}, and rank {longer.rank}'s has more"
+        )
+        return Parting(note, help=EVEN_OUT)
+    note += f", while rank {longer.rank} began step {longer.steps + 1}: their batch counts may be uneven"
+    return Parting(
+        note, help=f"{EVEN_OUT}; if the counts are equal, every rank must take the same way out of the loop"
+    )
+
+
+def _batches_in_epochs(process: Process) -> list[int]:
+    starts = [event["order"] for event in process.events["epoch"] if not event["complete"]]
+    counts = [0] * len(starts)
+    for batch in process.events["batch"]:
+        counts[bisect(starts, batch["order"]) - 1] += 1
+    return counts

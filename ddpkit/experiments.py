@@ -1,0 +1,241 @@
+"""Finding out why runs differ, by rerunning the job with one remedy after another applied from outside."""
+
+import dataclasses
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from .diagnosis import randomness, two_runs
+from .diagnosis.differences import TRAINING_STAGES, Difference, first_difference
+from .diagnosis.first_op import DifferingOp
+from .diagnosis.passes import where
+from .diagnosis.printed import printed_difference
+from .diagnosis.randomness import Suspect
+from .launching.job import Job
+from .records.finding import Finding, count
+from .records.recording import Recording
+from .run import Run
+
+MOST_REMEDIES = 8
+TRIES_FOR_A_RACE = 3
+Pair = tuple[Recording, Recording]
+
+
+class RunFailed(Exception):
+    """A rerun did not reach the end, so it can be compared with nothing."""
+
+
+@dataclass
+class Remedy:
+    """One of three: a generator to seed, an op to make deterministic, or else the hash seed to fix."""
+
+    shown_by: Pair
+    suspect: Suspect | None = None
+    op: DifferingOp | None = None
+    first_op: DifferingOp | None = None
+
+    def __str__(self) -> str:
+        if self.suspect:
+            return f"{randomness.GENERATORS[self.suspect.generator][0]} seeded"
+        return "deterministic algorithms on" if self.op else "the hash seed fixed"
+
+
+@dataclass
+class Laboratory:
+    """Runs one job again and again, and keeps every run."""
+
+    job: Job
+    start: Callable[[Job, str], Run]  # runs a job, given a word on why
+    runs: list[Run] = field(default_factory=list)
+    began: float = field(default_factory=time.time)
+
+    def run(
+        self, purpose: str, remedies: list[Remedy] | None = None, *, ops: bool = False, trace: bool = False
+    ) -> Run:
+        remedies = remedies or []
+        self._let_the_clock_move()
+        settings = dataclasses.replace(
+            self.job.settings,
+            level="ops" if ops else self.job.settings.level,
+            trace=trace,
+            reseed=[remedy.suspect.key for remedy in remedies if remedy.suspect],
+            deterministic=any(remedy.op for remedy in remedies),
+            written_between=[self.began - 0.01, time.time()] if self.runs else [],
+        )
+        pinned = {"PYTHONHASHSEED": "0"} if any(not (r.suspect or r.op) for r in remedies) else {}
+        self.runs.append(
+            self.start(dataclasses.replace(self.job, settings=settings, env=self.job.env | pinned), purpose)
+        )
+        return self.runs[-1]
+
+    def _let_the_clock_move(self) -> None:
+        """Two fast runs could fall in one second, and hide a seed taken from int(time.time())."""
+        processes = self.runs[-1]._recording.processes if self.runs else []
+        seeded = [event["time"] for process in processes for event in process.events["seed"]]
+        time.sleep(max(0, math.ceil(max(seeded, default=0)) - time.time()))
+
+    def record(
+        self, purpose: str, remedies: list[Remedy], times: int, *, ops: bool = False
+    ) -> list[Recording]:
+        runs = []
+        for _ in range(times):
+            runs.append(self.run(purpose, remedies, ops=ops, trace=True))
+            if runs[-1].outcome not in ("finished", "step-limit"):
+                raise RunFailed
+        return [run._recording for run in runs]
+
+
+def difference_in(a: Recording, b: Recording) -> Difference | None:
+    """Also what was printed and, where a job has nothing else to show, what it drew."""
+    trains = any(process.steps for process in a.ranks.values())
+    found = first_difference(a, b) or printed_difference(a, b, decimals_only=trains)
+    if found or any(p.steps or p.events["model"] or p.events["batch"] for p in a.ranks.values()):
+        return found
+    drawn = [
+        s.process.rank for s in randomness.suspects(a, b) if s.generator not in ("random", "random.Random")
+    ]
+    return next((Difference(None, rank, "random numbers drawn") for rank in drawn if rank is not None), None)
+
+
+def differing_pair(recordings: list[Recording]) -> Pair | None:
+    pairs = [(recordings[0], other) for other in recordings[1:]]
+    return next((pair for pair in pairs if first_difference(*pair)), None) or next(
+        (pair for pair in pairs if difference_in(*pair)), None
+    )
+
+
+class Inquiry:
+    """Add remedies until the runs agree, then take away each one that they agree without."""
+
+    def __init__(self, laboratory: Laboratory, pair: Pair, difference: Difference, repeats: int) -> None:
+        self.laboratory, self.difference, self.repeats = laboratory, difference, max(2, repeats)
+        self.original = pair
+        self.pair: Pair | None = pair  # two runs that still differ under the remedies
+        self.remedies: list[Remedy] = []
+        self.agreeing: list[Recording] = []
+        self.trains = any(process.steps for process in pair[0].ranks.values())
+        self.resumed = self._read_its_own_file()
+
+    def findings(self) -> list[Finding]:
+        if self.resumed:
+            return [self.resumed]
+        try:
+            while (
+                self.pair and len(self.remedies) < MOST_REMEDIES and (remedy := self._next_remedy(self.pair))
+            ):
+                self.remedies.append(remedy)
+                self.pair = self._try(self.remedies)
+            for remedy in self.remedies[:-1] if self.pair is None else ():
+                fewer = [other for other in self.remedies if other is not remedy]
+                self.remedies = self.remedies if self._try(fewer) else fewer
+        except RunFailed:
+            self.pair = self.pair or self.original
+        return self._conclusions()
+
+    def _try(self, remedies: list[Remedy]) -> Pair | None:
+        """Return two runs that still differ, if there are any."""
+        times = self.repeats + any(remedy.op for remedy in remedies)  # a race can agree by luck
+        recordings = self.laboratory.record("with " + " and ".join(map(str, remedies)), remedies, times)
+        pair = differing_pair(recordings)
+        # Once training agrees, a stray difference in what is printed or logged is another matter.
+        left = pair and difference_in(*pair)
+        if left and (left.stage in TRAINING_STAGES or self.difference.stage not in TRAINING_STAGES):
+            return pair
+        self.agreeing = recordings
+        return None
+
+    def _next_remedy(self, pair: Pair) -> Remedy | None:
+        tried = [remedy.suspect.key for remedy in self.remedies if remedy.suspect]
+        for suspect in randomness.suspects(*pair):
+            if suspect.key not in tried:
+                if not suspect.draw["site"]:
+                    [traced] = self.laboratory.record("to find the line that draws", self.remedies, 1)
+                    suspect = randomness.with_its_line(suspect, traced)
+                return Remedy(pair, suspect=suspect)
+        if self.trains and self.difference.stage == "printed output":
+            return None
+        for _ in range(TRIES_FOR_A_RACE):
+            a, b = self.laboratory.record("watching every op", self.remedies, 2, ops=True)
+            if difference_in(a, b):
+                self.pair, op = (a, b), two_runs.contrast(a, b).op
+                if op and op.is_nondeterministic:
+                    return None if any(remedy.op for remedy in self.remedies) else Remedy((a, b), op=op)
+                hash_tried = any(not (remedy.suspect or remedy.op) for remedy in self.remedies)
+                return None if hash_tried else Remedy((a, b), first_op=op)
+        return None
+
+    def _read_its_own_file(self) -> Finding | None:
+        reads = [(process, read) for process in self.original[1].processes for read in process.events["read"]]
+        if not reads or self.difference.stage == "printed output":
+            return None
+        process, read = reads[0]
+        finding = Finding(
+            "runs-differ",
+            "note",
+            f"the second run read {read['path']}, which the first run wrote, so the two cannot be expected to agree",
+            locations=process.locate(read["site"]),
+            notes=[f"it was opened at {where(read['site'])}"],
+            help="have each run start afresh, say with a new output folder, or check a single run with --repeats 1",
+        )
+        two_runs.describe_start(finding, self.difference)
+        finding.notes.append(f"the runs first differ {self.difference}")
+        return finding
+
+    def _conclusions(self) -> list[Finding]:
+        if self.pair is None:
+            findings = self._name(self.remedies)
+            proof = f"with {' and '.join(map(str, self.remedies))} from outside, {count(len(self.agreeing), 'run')} agreed bit for bit"
+            for finding in findings:
+                finding.basis = "confirmed"
+                finding.notes.append(proof)
+            return findings
+        left = two_runs.contrast(*self.pair).difference or difference_in(*self.pair) or self.difference
+        findings = self._name([remedy for remedy in self.remedies if self._helped(remedy, left)])
+        if any(finding.kind == "nondeterministic-op" for finding in findings):
+            findings[-1].notes.append("the runs still differed with deterministic algorithms on")
+            return findings
+        rest = two_runs.unexplained(
+            left, "look for a clock, a process id, a file listing or another library's generator"
+        )
+        two_runs.describe_start(rest, left)
+        rest.notes += [f"they still differed with {' and '.join(map(str, self.remedies))}"] * bool(
+            self.remedies
+        )
+        if left.stage == "printed output" or (self.trains and left.stage not in TRAINING_STAGES):
+            rest.severity = "note"  # as likely a time or an id as anything that matters
+            rest.notes += ["the weights, batches and gradients were identical"] * self.trains
+        return findings + [rest] * (left.stage != "printed output" or not self.trains)
+
+    def _helped(self, remedy: Remedy, left: Difference) -> bool:
+        """With no proof to be had, keep what was seen directly, or what put the first difference off."""
+        before = difference_in(*remedy.shown_by)
+        later = [r.shown_by for r in self.remedies[self.remedies.index(remedy) + 1 :]]
+        after = difference_in(*later[0]) if later else left
+        if remedy.op or before is None or after is None:
+            return remedy.op is not None
+        if before.stage == after.stage == "printed output":
+            return len(after.names) < len(before.names)
+        return before.stage != after.stage and (before.step or 0) <= (
+            math.inf if after.step is None else after.step
+        )
+
+    def _name(self, remedies: list[Remedy]) -> list[Finding]:
+        findings: dict[str, Finding] = {}
+        for remedy in remedies:
+            if remedy.suspect:
+                reason = remedy.suspect.reason
+                alike = [r.suspect for r in remedies if r.suspect and r.suspect.reason == reason]
+                key, finding = reason, randomness.unseeded(alike)
+            elif remedy.op:
+                key, finding = "op", two_runs.nondeterministic(remedy.op)
+            else:
+                entered = (
+                    remedy.first_op.process.locate(remedy.first_op.op["site"]) if remedy.first_op else []
+                )
+                key, finding = "hash", randomness.hash_order(*remedy.shown_by, entered)
+            if key not in findings:
+                two_runs.describe_start(
+                    findings.setdefault(key, finding), difference_in(*remedy.shown_by) or self.difference
+                )
+        return list(findings.values())

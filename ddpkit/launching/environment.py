@@ -1,0 +1,43 @@
+"""The environment variables that a job's processes start with."""
+
+import os
+import sys
+
+from ..probes.settings import VARIABLE
+from ..probes.watching import STARTUP_FOLDER
+from .job import RANK_VARIABLES, Job
+
+LOOPBACK_INTERFACE = "lo0" if sys.platform == "darwin" else "lo"
+# A notebook's plotting backend and an outer job's place mean nothing in our ranks.
+NOT_INHERITED = (*RANK_VARIABLES, VARIABLE, "DDPKIT_DEVICE", "MPLBACKEND", "TORCHELASTIC_USE_AGENT_STORE")
+
+
+def job_environment(job: Job) -> dict[str, str]:
+    """What all the processes share, and what their nurseries start with."""
+    own_rendezvous = ("MASTER_ADDR", "MASTER_PORT") if job.world_size is None else ()
+    environment = {k: v for k, v in os.environ.items() if k not in NOT_INHERITED or k in own_rendezvous}
+    environment.update(GLOO_SOCKET_IFNAME=LOOPBACK_INTERFACE, NCCL_SOCKET_IFNAME=LOOPBACK_INTERFACE)
+    if job.threads:
+        environment["OMP_NUM_THREADS"] = str(job.threads)
+    if job.threads and (job.threads > 1 or "MKL_NUM_THREADS" in environment):
+        # torch asks MKL, which by itself grants no more threads than there are physical cores
+        environment.update(MKL_NUM_THREADS=str(job.threads), MKL_DYNAMIC="FALSE")
+    return {**environment, **job.env}
+
+
+def rank_environment(shared: dict[str, str], rank: int, world_size: int | None, port: int) -> dict[str, str]:
+    paths = [STARTUP_FOLDER, *filter(None, [shared.get("PYTHONPATH")])]
+    environment = {**shared, "PYTHONPATH": os.pathsep.join(paths), "PYTHONUNBUFFERED": "1"}
+    if world_size is None:
+        return environment
+    as_torchrun = {
+        **dict.fromkeys(("RANK", "LOCAL_RANK", "ROLE_RANK"), rank),
+        **dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE"), world_size),
+        **dict.fromkeys(("GROUP_RANK", "TORCHELASTIC_RESTART_COUNT", "TORCHELASTIC_MAX_RESTARTS"), 0),
+        "GROUP_WORLD_SIZE": 1,
+        "ROLE_NAME": "default",
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": port,
+        "TORCHELASTIC_RUN_ID": f"ddpkit-{port}",
+    }
+    return {**environment, **{name: str(value) for name, value in as_torchrun.items()}}

@@ -1,0 +1,73 @@
+"""A job to run, and the checks on what the user asked for. Nothing here starts a process."""
+
+import math
+import numbers
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..probes.settings import LEVELS, Settings
+from ..records.errors import BadInput
+
+MOST_RANKS = 64
+RANK_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+
+
+@dataclass
+class Job:
+    task: dict[str, Any]  # what a new process is to run; see rank.py
+    world_size: int | None  # None: one process, which starts its ranks itself
+    settings: Settings
+    info: dict[str, Any]
+    threads: int | None = 1
+    env: dict[str, str] = field(default_factory=dict)
+    timeout: float | None = None
+    cold: bool = False
+    payload: bytes = b""
+    cells: dict[str, str] = field(default_factory=dict)  # a made-up file name -> "cell 4"
+    classes: list[type] = field(default_factory=list)  # that travel by value in the payload
+
+
+def whole_number(name: str, value: Any, least: int, most: float = math.inf) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not least <= int(value) <= most:
+        limits = f"of {least} or more" if most == math.inf else f"from {least} to {most}"
+        raise BadInput(f"{name} must be a whole number {limits}, not {value!r}")
+    return int(value)
+
+
+def one_of(name: str, value: Any, choices: tuple[Any, ...]) -> Any:
+    if not any(type(value) is type(choice) and value == choice for choice in choices):
+        raise BadInput(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
+    return value
+
+
+def watch_settings(watch: Any) -> Settings:
+    return Settings(level=one_of("watch", watch, LEVELS))
+
+
+def seconds(timeout: Any) -> float | None:
+    if timeout is None:
+        return None
+    value = timeout.total_seconds() if hasattr(timeout, "total_seconds") else timeout
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
+        raise BadInput(f"timeout must be a positive number of seconds or None, not {timeout!r}")
+    return float(value)
+
+
+def variables(env: Any) -> dict[str, str]:
+    if not isinstance(env, Mapping | None):
+        raise BadInput(f"env must be a dict of environment variables, not {type(env).__name__}")
+    chosen = {}
+    for name, value in (env or {}).items():
+        if not isinstance(name, str) or not name or "=" in name or "\0" in f"{name}{value}":
+            raise BadInput(f"env cannot hold the variable {name!r}")
+        if not isinstance(value, str | int | float | os.PathLike):
+            raise BadInput(f"env[{name!r}] must be text or a number, not {type(value).__name__}")
+        if name in RANK_VARIABLES:
+            raise BadInput(f"env cannot set {name}: the launcher sets it for each rank")
+        chosen[name] = str(value)
+    seed = chosen.get("PYTHONHASHSEED", "random")
+    if seed != "random" and not (seed.isdecimal() and int(seed) < 2**32):
+        raise BadInput(f"env['PYTHONHASHSEED'] must be 'random' or a number below 2**32, not {seed!r}")
+    return chosen

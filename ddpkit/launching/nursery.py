@@ -1,0 +1,121 @@
+"""A process that imports torch once, then forks a new rank whenever it is asked to.
+
+It also ends every process below it when told to, or when the process that started it is gone.
+"""
+
+import ctypes
+import gc
+import importlib
+import os
+import shutil
+import signal
+import sys
+import time
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from multiprocessing.reduction import recv_handle
+from typing import Any
+
+import psutil
+
+from . import rank
+
+PRELOADED = (
+    "torch",
+    "torch._dynamo",
+    "torch.utils.data",
+    "numpy.random",
+    "ddpkit.probes.installing",
+    "ddpkit.in_rank",
+)
+SET_PARENT_DEATH_SIGNAL, SET_CHILD_SUBREAPER = 1, 36  # prctl options
+PATIENCE = 10.0  # a process inside a GPU driver can take seconds to die
+TRACKER_GRACE = 1.0  # multiprocessing's tracker frees shared memory once the others are dead
+
+
+def main() -> None:
+    connection, preload, idle_limit = Connection(int(sys.argv[1])), sys.argv[2] == "warm", float(sys.argv[3])
+    owner = int(sys.argv[4])
+    _prctl(SET_CHILD_SUBREAPER, 1)  # orphans come to us, so none can slip away
+    for module in PRELOADED if preload else ():
+        importlib.import_module(module)
+    gc.freeze()  # a collection in a child would otherwise touch, and so copy, every page
+    children: set[int] = set()
+    folder, idle_since = "", time.monotonic()
+    try:
+        while os.getppid() == owner and (folder or time.monotonic() - idle_since < idle_limit):
+            if connection.poll(0.005 if folder else 0.5):
+                request = connection.recv()
+                if request == "stop":
+                    connection.send(("stopped", _end_descendants(children), 0))
+                    folder, idle_since = "", time.monotonic()
+                else:
+                    folder = request["folder"]
+                    children.add(pid := _fork(request, connection))
+                    connection.send(("started", request["name"], pid))
+            for pid, code in _reap(children):
+                connection.send(("exited", pid, code))
+    except (EOFError, ConnectionError):
+        pass
+    finally:
+        _end_descendants(children)
+        shutil.rmtree(folder, ignore_errors=True)
+    os._exit(0)
+
+
+def _fork(request: dict[str, Any], connection: Connection) -> int:
+    listener = recv_handle(connection) if request["task"]["kind"] == "store" else None
+    pid = os.fork()
+    if pid == 0:
+        try:
+            connection.close()
+            os.setpgid(0, 0)
+            _prctl(SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
+            rank.main(request, listener)
+        finally:
+            os._exit(1)
+    if listener is not None:
+        os.close(listener)
+    return pid
+
+
+def _reap(children: set[int]) -> list[tuple[int, int]]:
+    ended = []
+    with suppress(ChildProcessError):
+        while (reaped := os.waitpid(-1, os.WNOHANG))[0]:
+            children.discard(reaped[0])
+            ended.append((reaped[0], os.waitstatus_to_exitcode(reaped[1])))
+    return ended
+
+
+def _end_descendants(children: set[int]) -> bool:
+    """SIGKILL, since a rank inside a collective runs no handler. Return whether all are gone."""
+    for pid in children:
+        with suppress(ProcessLookupError):
+            os.killpg(pid, signal.SIGKILL) if sys.platform != "linux" else os.kill(pid, signal.SIGKILL)
+    started = time.monotonic()
+    while (waited := time.monotonic() - started) < PATIENCE:
+        _reap(children)
+        if not children and not _has_children():
+            return True
+        for process in psutil.Process().children(recursive=True) if not children or waited > 0.1 else ():
+            with suppress(psutil.Error):
+                if waited > TRACKER_GRACE or "resource_tracker import main" not in " ".join(
+                    process.cmdline()
+                ):
+                    process.kill()
+        time.sleep(0.001)
+    return False
+
+
+def _has_children() -> bool:
+    try:
+        os.waitpid(-1, os.WNOHANG)
+    except ChildProcessError:
+        return False
+    return True
+
+
+def _prctl(option: int, value: int) -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(option, value, 0, 0, 0)

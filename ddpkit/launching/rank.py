@@ -1,0 +1,154 @@
+"""The life of a process just forked from a nursery: become what a new interpreter would be, then run."""
+
+import atexit
+import gc
+import importlib
+import io
+import linecache
+import multiprocessing
+import os
+import runpy
+import signal
+import sys
+import threading
+import traceback
+from contextlib import suppress
+from importlib.machinery import SourceFileLoader
+from multiprocessing.reduction import ForkingPickler
+from pathlib import Path
+from types import FunctionType, ModuleType
+from typing import Any, NoReturn
+
+import cloudpickle
+
+from ..probes import lifecycle, sites, watching
+from ..probes.settings import settings
+from . import shipping
+
+
+def main(request: dict[str, Any], listener: int | None) -> NoReturn:
+    os.environ.clear()
+    os.environ.update(request["environment"])
+    os.chdir(request["cwd"])
+    _log_to(Path(request["folder"], request["name"] + ".log"))
+    if listener is not None:
+        _serve_rendezvous(listener)
+    _forget_the_nursery(request["folder"])
+    status = 1
+    try:
+        watching.begin(request["name"], **request["header"])
+        lifecycle.listen_for_stack_requests()
+        with lifecycle.recorded_ending(_wind_down):
+            if request["task"]["kind"] == "function":
+                _run_function(request["task"], request["header"], request["name"])
+            else:
+                run_script(request["task"])
+        status = 0
+    except SystemExit as leaving:
+        status = lifecycle.exit_code(leaving)
+    except BaseException as error:
+        print(
+            lifecycle.short_traceback(error) if sites.cell_names else traceback.format_exc(), file=sys.stderr
+        )
+    lifecycle.flush_output()
+    os._exit(status)  # an orderly shutdown can hang or abort in Gloo's teardown
+
+
+def _log_to(path: Path) -> None:
+    log = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+    for descriptor, stream in ((1, sys.stdout), (2, sys.stderr)):
+        os.dup2(log, descriptor)
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(line_buffering=True, encoding="utf-8", errors="backslashreplace")
+    os.close(log)
+
+
+def _serve_rendezvous(listener: int) -> NoReturn:
+    """Like torchrun's agent, the store outlives any one rank."""
+    from torch.distributed import TCPStore
+
+    port = int(os.environ["MASTER_PORT"])
+    _store = TCPStore("127.0.0.1", port, is_master=True, wait_for_workers=False, master_listen_fd=listener)
+    while True:
+        signal.pause()
+
+
+def _forget_the_nursery(folder: str) -> None:
+    """A fork inherits the generators' states; a new interpreter would draw its own."""
+    if "torch" in sys.modules:
+        sys.modules["torch"].default_generator.seed()
+        sys.modules["numpy"].random.seed()
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    importlib.invalidate_caches()
+    sys.modules["__main__"] = sys.modules["__mp_main__"] = ModuleType("__main__")
+    # Its sockets then go with the run's folder, even if we have to kill the rank.
+    multiprocessing.current_process()._config["tempdir"] = folder  # type: ignore[attr-defined]
+
+    # Cached bytecode is trusted to the second, and would miss a quick edit of a module.
+    cached = SourceFileLoader.get_code
+
+    def get_code(loader: SourceFileLoader, name: str) -> Any:
+        if sites.is_user_file(loader.path):
+            return loader.source_to_code(loader.get_data(loader.path), loader.path)
+        return cached(loader, name)
+
+    SourceFileLoader.get_code = get_code  # type: ignore[method-assign, assignment]
+
+
+def _wind_down() -> None:
+    """What the interpreter does at exit: join threads, run handlers, and close forgotten files."""
+    with suppress(Exception):
+        threading._shutdown()  # type: ignore[attr-defined]
+    atexit._run_exitfuncs()
+    for found in gc.get_objects():
+        if issubclass(type(found), io.IOBase) and found not in (sys.stdout, sys.stderr):
+            with suppress(Exception):
+                found.flush()
+    vars(sys.modules["__main__"]).clear()
+
+
+def run_script(task: dict[str, Any]) -> None:
+    args = [arg.replace("{local_rank}", os.environ.get("LOCAL_RANK", "0")) for arg in task["args"]]
+    sys.argv[:] = [task["name"], *args]
+    if task["kind"] == "module":
+        sys.path.insert(0, os.getcwd())
+        runpy.run_module(task["name"], run_name="__main__", alter_sys=True)
+        return
+    path = os.path.abspath(task["name"])
+    sys.path.insert(0, os.path.dirname(os.path.realpath(path)))
+    script = sys.modules["__main__"] = sys.modules["__mp_main__"] = ModuleType("__main__")
+    vars(script).update(__file__=path, __loader__=SourceFileLoader("__main__", path), __cached__=None)
+    exec(compile(Path(path).read_bytes(), path, "exec", dont_inherit=True), vars(script))
+
+
+def _run_function(task: dict[str, Any], header: dict[str, Any], name: str) -> None:
+    import torch
+    import torch.distributed as dist
+
+    sys.path[:], sys.argv[:] = task["path"], [""]
+    rank, world_size = header["slot"], header["world_size"]
+    device = torch.device(task["devices"][rank])
+    os.environ["DDPKIT_DEVICE"] = str(device)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    function, args, kwargs, classes, cells = shipping.unpack(Path(settings.folder, "job.pickle"))
+    for file, (cell, lines) in cells.items():
+        linecache.cache[file] = (sum(map(len, lines)), None, lines, file)
+        sites.cell_names[file] = cell
+    _make_importable(classes)
+    if task["init"]:
+        dist.init_process_group(task["backend"], device_id=device if task["backend"] == "nccl" else None)
+    result = function(rank, world_size, *args, **kwargs)
+    shipping.write_result(result, classes, Path(settings.folder, name + ".result"))
+
+
+def _make_importable(classes: list[type]) -> None:
+    """Let torch.save and loader workers that are not forked pickle what the notebook defined."""
+    vars(sys.modules["__main__"]).update({c.__name__: c for c in classes if c.__module__ == "__main__"})
+
+    def by_value(pickler: Any, value: Any) -> Any:
+        if isinstance(value, type | FunctionType) and (value.__module__ == "__main__" or value in classes):
+            return cloudpickle.loads, (cloudpickle.dumps(value),)
+        return NotImplemented
+
+    ForkingPickler.reducer_override = by_value  # type: ignore[method-assign, assignment]

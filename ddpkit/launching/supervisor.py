@@ -1,0 +1,239 @@
+"""Running one job: start its processes, read their journals, and stop them once the outcome is certain."""
+
+import dataclasses
+import os
+import socket
+import tempfile
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from multiprocessing.reduction import send_handle
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from ..diagnosis.single_run import Standing, standing
+from ..probes.settings import VARIABLE
+from ..records.process import Process
+from ..records.recording import Follower, Recording
+from . import pool, shipping, stacks
+from .environment import job_environment, rank_environment
+from .job import Job
+
+Progress = Callable[[Recording, Standing], None]
+
+SETTLE = 0.25  # after a proof, for the other ranks to arrive where they will be reported
+LINGER = 10.0  # once a rank is at the step limit, for the others to get there or go quiet
+DIAGNOSIS_SHARE = 0.05  # of the time, while the job makes progress
+
+
+def run_job(job: Job, progress: Progress | None = None, stop: threading.Event | None = None) -> Recording:
+    """An interrupt, or setting `stop`, ends the job with the outcome "interrupted"."""
+    environment = job_environment(job)
+    with (
+        tempfile.TemporaryDirectory(prefix="ddpkit-", ignore_cleanup_errors=True) as folder,
+        pool.borrow(environment, job.world_size or 1, job.cold) as nurseries,
+    ):
+        supervisor = Supervisor(job, Path(folder), nurseries)
+        try:
+            supervisor.start(environment)
+            outcome = supervisor.watch(progress, stop or threading.Event())
+        except KeyboardInterrupt:
+            outcome = "interrupted"
+            supervisor.ask_for_stacks()
+        finally:
+            supervisor.stop()
+        return supervisor.collect(outcome)
+
+
+class Supervisor:
+    def __init__(self, job: Job, folder: Path, nurseries: list[pool.Nursery]) -> None:
+        self.job, self.folder, self.nurseries = job, folder, nurseries
+        self.names = (
+            ["main"] if job.world_size is None else [f"rank-{rank}" for rank in range(job.world_size)]
+        )
+        self.pids: dict[str, int] = {}
+        self.exit_codes: dict[int, int | None] = {}
+        self.vanished: dict[Process, float] = {}
+        self.began = time.monotonic()
+        info = {"world_size": job.world_size, "watch": job.settings.level, "timeout": job.timeout}
+        info |= {"hash_seeds": [nursery.hash_seed for nursery in nurseries], "outcome": "running"}
+        self.recording = Recording({**job.info, **info, "rehearsal": bool(job.settings.rehearsed_gpus)})
+        self.follower = Follower(folder, self.recording)
+
+    def start(self, environment: dict[str, str]) -> None:
+        (self.folder / "job.pickle").write_bytes(self.job.payload)
+        settings = dataclasses.replace(self.job.settings, folder=str(self.folder))
+        if self.job.world_size is not None:
+            # Binding the port ourselves, and keeping it, leaves no moment for another job to take it.
+            with socket.create_server(("127.0.0.1", 0), backlog=self.job.world_size * 2) as listener:
+                settings.store_port = listener.getsockname()[1]
+                host = self.nurseries[-1]
+                self._send(
+                    host, "store", {"kind": "store"}, {**environment, "MASTER_PORT": str(settings.store_port)}
+                )
+                send_handle(host.connection, listener.fileno(), host.process.pid)
+        for rank, (name, nursery) in enumerate(zip(self.names, self.nurseries)):
+            own = rank_environment(environment, rank, self.job.world_size, settings.store_port)
+            header = {"role": "rank", "slot": rank, "world_size": self.job.world_size}
+            header = {"role": "main"} if self.job.world_size is None else header
+            self._send(nursery, name, self.job.task, {**own, VARIABLE: settings.to_json()}, header=header)
+
+    def _send(
+        self, nursery: pool.Nursery, name: str, task: dict[str, Any], environment: dict[str, str], **more: Any
+    ) -> None:
+        where = {"folder": str(self.folder), "cwd": os.getcwd(), "environment": environment}
+        nursery.connection.send({"name": name, "task": task, **where, **more})
+
+    def watch(self, progress: Progress | None, stop: threading.Event) -> str:
+        now_standing, undiagnosed = Standing(), False
+        changed = next_diagnosis = time.monotonic()
+        running_since = proved = None
+        while True:
+            grew = self._poll()
+            now = time.monotonic()
+            changed, undiagnosed = now if grew else changed, undiagnosed or grew
+            if running_since is None and all(name in self.pids for name in self.names):
+                running_since = now  # the user's limit does not cover our own start-up
+            if self._all_ended():
+                return "finished"
+            failed = any(process.state == "failed" for process in self.recording.ranks.values())
+            if undiagnosed and (now >= next_diagnosis or failed or now - changed > 0.2):
+                now_standing, undiagnosed = standing(self.recording), False
+                next_diagnosis = now + max(0.05, (time.monotonic() - now) / DIAGNOSIS_SHARE)
+            proved = (proved or now) if now_standing.fatal else None
+            if proved and now - proved > SETTLE:
+                return "failed"
+            if not proved and not undiagnosed and self._at_step_limit(now_standing, now - changed):
+                return "step-limit"
+            if progress:
+                progress(self.recording, now_standing)
+            late = self.job.timeout and running_since and now - running_since > self.job.timeout
+            if stop.is_set() or late:
+                self.ask_for_stacks()
+                return "timed-out" if late else "interrupted"
+            time.sleep(min(0.03, 0.002 + (now - (running_since or self.began)) / 50))
+
+    def _poll(self) -> bool:
+        """Hear of exits first: by then the journal holds all that the process wrote."""
+        for nursery in set(self.nurseries):
+            self._hear(nursery)
+        self._notice_vanished()
+        grew = self.follower.poll()
+        known = {process.name for process in self.recording.processes}
+        for name in self.pids.keys() - known:
+            if self.pids[name] in self.exit_codes:
+                log = (self.folder / f"{name}.log").read_text(errors="replace")
+                raise RuntimeError(f"the {name} process ended before it could start:\n{log[-2000:]}")
+        for process in self.recording.processes:
+            if process.start["pid"] in self.exit_codes and not process.last("exit"):
+                process.add("exit", code=self.exit_codes[process.start["pid"]])
+                grew = True
+        return grew
+
+    def _hear(self, nursery: pool.Nursery) -> None:
+        try:
+            while nursery.connection.poll():
+                kind, subject, value = nursery.connection.recv()
+                if kind == "started":
+                    self.pids[subject] = value
+                else:
+                    self.exit_codes[subject] = value
+        except (EOFError, ConnectionError):
+            nursery.reusable = False
+            raise RuntimeError(f"the process that starts ranks has died. {nursery.last_words()}") from None
+
+    def _notice_vanished(self) -> None:
+        """Ranks that the script started are not our children: their parent or /proc has their status."""
+        for process in self._ranks():
+            pid = process.start["pid"]
+            if process.name in self.names or process.state != "running" or _is_alive(pid):
+                continue
+            told = [e["code"] for p in self.recording.processes for e in p.events["child"] if e["pid"] == pid]
+            code = told[0] if told else _zombie_status(pid)
+            if (
+                code is not None
+                or time.monotonic() - self.vanished.setdefault(process, time.monotonic()) > SETTLE
+            ):
+                self.exit_codes.setdefault(pid, code)
+
+    def _ranks(self) -> list[Process]:
+        return [process for ranks in self.recording.rounds for process in ranks.values()]
+
+    def _all_ended(self) -> bool:
+        ours = [process for process in self.recording.processes if process.name in self.names]
+        ended = all(process.state in ("finished", "failed") for process in ours + self._ranks())
+        return len(ours) == len(self.names) and ended
+
+    def _at_step_limit(self, now_standing: Standing, quiet_for: float) -> bool:
+        ranks = self.recording.ranks
+        if not any(process.state == "step-limit" for process in ranks.values()):
+            return False
+        busy = [
+            rank
+            for rank, p in ranks.items()
+            if p.state == "running" and rank not in now_standing.waiting_ranks
+        ]
+        return (not busy and len(ranks) == self.recording.world_size) or quiet_for > LINGER
+
+    def ask_for_stacks(self) -> None:
+        with suppress(RuntimeError):
+            self._poll()
+        stacks.request([p for p in self.recording.processes if self._is_live(p)], self.folder)
+
+    def _is_live(self, process: Process) -> bool:
+        return process.state == "running" and (process.rank is not None or process.name in self.names)
+
+    def stop(self) -> None:
+        """What a rank writes while we end its peers is our doing, so the record is closed first."""
+        nurseries = set(self.nurseries)
+        was_reusable = {nursery: nursery.reusable for nursery in nurseries}
+        try:
+            self.follower.poll()
+        finally:
+            for nursery in nurseries:
+                nursery.reusable = (
+                    False  # if this is cut short, the pool closes it, which also ends its ranks
+                )
+                with suppress(OSError):
+                    nursery.connection.send("stop")
+        started = [n for name, n in zip(self.names, self.nurseries) if name in self.pids]
+        for nursery in set(started):
+            with suppress(EOFError, OSError):
+                while (reply := nursery.connection.recv())[0] != "stopped":
+                    pass
+                nursery.reusable = was_reusable[nursery] and reply[1]
+
+    def collect(self, outcome: str) -> Recording:
+        recording = self.recording
+        for process in recording.processes:
+            if self._is_live(process):
+                process.add("exit", by_us=True)
+            stacks.attach(process, self.folder, self.job.cells, self.job.settings.user_roots)
+            process.output.keep()
+        if outcome == "finished" and (
+            standing(recording).fatal or any(p.state == "failed" for p in self._ranks())
+        ):
+            outcome = "failed"
+        recording.info.update(outcome=outcome, seconds=time.monotonic() - self.began)
+        files = [self.folder / f"{name}.result" for name in self.names if self.job.payload]
+        recording.results = [
+            shipping.read_result(file, self.job.classes) if file.exists() else None for file in files
+        ]
+        return recording
+
+
+def _is_alive(pid: int) -> bool:
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def _zombie_status(pid: int) -> int | None:
+    try:
+        return os.waitstatus_to_exitcode(int(Path(f"/proc/{pid}/stat").read_text().split()[-1]))
+    except (OSError, ValueError, IndexError):
+        return None

@@ -1,0 +1,1 @@
+"""Code that runs inside a rank and writes down what it does, one file a subject."""

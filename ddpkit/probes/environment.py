@@ -1,0 +1,54 @@
+"""The flags, versions and variables that decide whether two runs can agree."""
+
+import os
+import platform
+from typing import Any
+
+import numpy as np
+import torch
+
+from .journal import journal
+
+# By name, never by prefix: a record gets passed around, and other variables may hold secrets.
+VARIABLES = (
+    "CUBLAS_WORKSPACE_CONFIG",
+    "CUDA_LAUNCH_BLOCKING",
+    "CUDA_VISIBLE_DEVICES",
+    "MKL_NUM_THREADS",
+    "NCCL_ALGO",
+    "NCCL_PROTO",
+    "NVIDIA_TF32_OVERRIDE",
+    "OMP_NUM_THREADS",
+    "PYTHONHASHSEED",
+    "TORCH_DISTRIBUTED_DEBUG",
+)
+
+
+def flags() -> dict[str, Any]:
+    return {
+        "deterministic_algorithms": torch.are_deterministic_algorithms_enabled(),
+        "deterministic_warn_only": torch.is_deterministic_algorithms_warn_only_enabled(),
+        "cudnn.deterministic": torch.backends.cudnn.deterministic,
+        "cudnn.benchmark": torch.backends.cudnn.benchmark,
+        "matmul_precision": torch.backends.cuda.matmul.fp32_precision,
+        "threads": torch.get_num_threads(),
+    }
+
+
+def write_flags() -> None:
+    journal.write("flags", values=flags())
+
+
+def write_environment() -> None:
+    values = {
+        "python": platform.python_version(),
+        "torch": str(torch.__version__),
+        "numpy": np.__version__,
+        "cuda": torch.version.cuda,
+        "system": f"{platform.system()} {platform.machine()}",
+        "cpu": torch.backends.cpu.get_cpu_capability(),
+        "gpu": torch.cuda.get_device_name() if torch.cuda.is_initialized() else None,
+        "variables": {name: os.environ[name] for name in VARIABLES if name in os.environ},
+    }
+    journal.write("environment", values=values)
+    write_flags()

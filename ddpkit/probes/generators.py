@@ -1,0 +1,209 @@
+"""Random generators: where each was seeded, whether it was then drawn from, and from what state.
+
+Nothing here draws. A generator has been drawn from when its state is no longer what it started as.
+"""
+
+import functools
+import random
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..records.events import Site
+from . import sites
+from .fingerprint import fingerprint_of, text_hash, unobserved
+from .internals import identity_of
+from .journal import journal
+from .patching import Observation, observe
+from .settings import settings
+
+REMEDY_SEED = 20240229
+TORCH, CUDA, NUMPY, PYTHON = "torch", "torch.cuda", "numpy.random", "random"
+OBJECT_NAMES = {
+    np.random.Generator: "numpy.random.Generator",
+    np.random.RandomState: "numpy.random.RandomState",
+    random.Random: "random.Random",
+    torch.Generator: "torch.Generator",
+}
+
+
+@dataclass
+class Stream:
+    """A generator since it was last seeded, or since the process began."""
+
+    name: str
+    generator: Any
+    state: str
+    seeded_at: Site
+    seed: Any
+
+
+undrawn: dict[Any, Stream] = {}
+reseeded: set[str] = set()  # cleared by whoever wants to know about a stretch of code
+objects_made: dict[str, Any] = {}  # the latest Generator object from each line of the user's code
+_written: set[Any] = set()
+_seeding = False
+
+
+def install() -> None:
+    for module in (torch, torch.random):
+        observe(module, "manual_seed", functools.partial(_on_seed, (TORCH, CUDA)))
+        observe(module, "seed", functools.partial(_on_seed, (TORCH, CUDA)))
+    for name in ("manual_seed", "manual_seed_all", "seed", "seed_all"):
+        observe(torch.cuda, name, functools.partial(_on_seed, (CUDA,)))
+    observe(np.random, "seed", functools.partial(_on_seed, (NUMPY,)))
+    observe(random, "seed", functools.partial(_on_seed, (PYTHON,)))
+    observe(np.random, "default_rng", _on_default_rng)
+    observe(random.Random, "seed", _on_python_object)
+    entropy = vars(np.random.bit_generator)
+    entropy["randbits"] = functools.partial(_entropy, entropy["randbits"])
+    begin()
+
+
+def begin() -> None:
+    _written.clear()
+    for name in (TORCH, CUDA, NUMPY, PYTHON):
+        _follow(name, name, (), None)
+
+
+def name_of(generator: Any) -> str | None:
+    return next((name for kind, name in OBJECT_NAMES.items() if issubclass(type(generator), kind)), None)
+
+
+def state_of(generator: Any) -> str:
+    """A fingerprint of a Generator object's state, or of a global one's, given by name."""
+    generator = _resolve(generator)
+    if isinstance(generator, torch.Generator):
+        with unobserved():
+            return fingerprint_of(generator.get_state())
+    if isinstance(generator, np.random.Generator):
+        return fingerprint_of(generator.bit_generator.state)
+    if generator is np.random or isinstance(generator, np.random.RandomState):
+        return fingerprint_of(generator.get_state(legacy=False))
+    if generator is torch.cuda:  # before CUDA starts there is no state; afterwards, draws move an offset
+        drawn = [g.initial_seed() for g in torch.cuda.default_generators if g.get_offset()]
+        return text_hash(drawn) if drawn else ""
+    return text_hash(hash(generator.getstate()[1]))
+
+
+def look_for_draws(site: Callable[[], Site] = tuple) -> None:
+    """Write down the streams that have moved. `site` says who moved them, where that is known."""
+    for key, stream in list(undrawn.items()):
+        state = state_of(stream.generator)
+        if state != stream.state:
+            del undrawn[key]
+            _write_draw(stream.name, stream.state or state, stream.seeded_at, stream.seed, site())
+
+
+def follow_object(generator: Any) -> None:
+    """Follow a generator that was made before we looked, such as one unpickled in a worker."""
+    if id(generator) not in undrawn and not isinstance(generator, torch.Generator):
+        _follow(str(name_of(generator)), generator, (), None)
+
+
+def torch_object_draws(generator: torch.Generator, site: Site) -> None:
+    """torch.Generator cannot be patched, so its draws are seen as ops that are handed one."""
+    name = OBJECT_NAMES[torch.Generator]
+    stand_in = settings.rehearsed_gpus and identity_of(generator) == identity_of(_resolve(CUDA))
+    if stand_in or (name, site) in _written:
+        return
+    look_for_draws(lambda: site if settings.trace else ())  # it may have been seeded from a global one
+    if _is_remedied(name, site):
+        generator.manual_seed(REMEDY_SEED)
+    _write_draw(name, state_of(generator), site, generator.initial_seed(), site)
+
+
+def _resolve(generator: Any) -> Any:
+    if not isinstance(generator, str):
+        return generator
+    if generator == CUDA and settings.rehearsed_gpus:
+        return sys.modules["ddpkit.probes.rehearsal"].cuda_generator()
+    return {TORCH: torch.default_generator, CUDA: torch.cuda, NUMPY: np.random, PYTHON: random}[generator]
+
+
+def _write_draw(name: str, state: str, seeded_at: Site, seed: Any, site: Site) -> None:
+    _written.add((name, seeded_at))
+    journal.write("draw", generator=name, state=state, seeded_at=seeded_at, seed=seed, site=site)
+
+
+def _follow(name: str, generator: Any, seeded_at: Site, seed: Any) -> None:
+    global _seeding
+    if _is_remedied(name, seeded_at):
+        was_seeding, _seeding = _seeding, True
+        _apply_remedy(_resolve(generator))
+        _seeding = was_seeding
+    key = generator if isinstance(generator, str) else id(generator)
+    undrawn.pop(key, None)
+    if key != name and seeded_at:
+        objects_made[f"the {name} of {seeded_at[0].file}, line {seeded_at[0].line}"] = generator
+    if key != name and any((s.name, s.seeded_at) == (name, seeded_at) for s in undrawn.values() if seeded_at):
+        return
+    if (name, seeded_at) not in _written:  # a line that seeds for every sample is followed once
+        plain = seed if isinstance(seed, int | float | None) else repr(seed)[:80]
+        undrawn[key] = Stream(name, generator, state_of(generator), seeded_at, plain)
+
+
+def _is_remedied(name: str, site: Site) -> bool:
+    return [name, *(site[0][:2] if site else (None, None))] in settings.reseed
+
+
+def _apply_remedy(generator: Any) -> None:
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = type(generator.bit_generator)(REMEDY_SEED).state
+    elif generator is torch.cuda:
+        torch.cuda.manual_seed_all(REMEDY_SEED)
+    elif isinstance(generator, torch.Generator):
+        generator.manual_seed(REMEDY_SEED)
+    else:
+        generator.seed(REMEDY_SEED)
+
+
+def _seeded(names: tuple[str, ...], generator: Any, given: list[Any]) -> Observation:
+    """Around a call that seeds the global generators in `names`, or one object."""
+    global _seeding
+    if _seeding:  # torch.manual_seed calls torch.cuda.manual_seed_all
+        return
+    site, seed = sites.here(), given[0] if given else None
+    if any((name, site) not in _written for name in names):
+        look_for_draws()
+    _seeding = True
+    try:
+        made = yield
+        for name in names:
+            _follow(name, name if name not in OBJECT_NAMES.values() else generator or made, site, seed)
+            event = {"generator": name, "site": site, "time": time.time()}
+            journal.define("seed", ("seed", name, site), event.copy)
+    finally:
+        _seeding = False
+    reseeded.update(names)
+
+
+def _on_seed(names: tuple[str, ...], *args: Any, **kwargs: Any) -> Observation:
+    return _seeded(names, None, [*args, *kwargs.values()])
+
+
+def _on_default_rng(seed: Any = None) -> Observation:
+    if not isinstance(seed, np.random.Generator):
+        yield from _seeded((OBJECT_NAMES[np.random.Generator],), None, [seed])
+
+
+def _on_python_object(generator: random.Random, a: Any = None, version: int = 2) -> Observation:
+    caller = sites.calling_file(skip=("/random.py",))
+    if not caller.startswith(sites.STANDARD_LIBRARY) or "site-packages" in caller:  # tempfile has its own
+        yield from _seeded((OBJECT_NAMES[random.Random],), generator, [a])
+
+
+def _entropy(from_system: Callable[[int], int], bits: int) -> int:
+    """NumPy asks for entropy when RandomState() or a bit generator is made with no seed."""
+    if _seeding:
+        return from_system(bits)
+    name, site = OBJECT_NAMES[np.random.RandomState], sites.here()
+    value = REMEDY_SEED if _is_remedied(name, site) else from_system(bits)
+    if site and (name, site) not in _written:
+        _write_draw(name, text_hash(value), site, None, ())
+    return value

@@ -1,0 +1,62 @@
+"""Every private PyTorch name that the probes rely on. A test resolves each, so a move fails clearly."""
+
+import pkgutil
+from functools import cache
+from typing import Any
+
+NAMES = {
+    "BackendSelect": "torch:_C.DispatchKey.BackendSelect",
+    "keys_after": "torch:_C._dispatch_keyset_full_after",
+    "no_dispatch": "torch:_C._DisableTorchDispatch",
+    "no_torch_function": "torch:_C.DisableTorchFunction",
+    "graph_task_id": "torch:_C._current_graph_task_id",
+    "autograd_node": "torch:_C._current_autograd_node",
+    "node_number": "torch:_C._autograd._get_sequence_nr",
+    "engine": "torch.autograd:Variable._execution_engine",
+    "set_exec_strategy": "torch:_C._dynamo.eval_frame.set_code_exec_strategy",
+    "ExecStrategy": "torch:_C._dynamo.eval_frame._FrameExecStrategy",
+    "FrameAction": "torch:_C._dynamo.eval_frame._FrameAction",
+    "DispatchMode": "torch.utils._python_dispatch:TorchDispatchMode",
+    "compile_graph": "torch._dynamo.output_graph:OutputGraph.call_user_compiler",
+    "create_group": "torch.distributed.distributed_c10d:_new_group_with_tag",
+    "rendezvous_store": "torch.distributed.rendezvous:TCPStore",
+    "spawn_entry": "torch.multiprocessing.spawn:_wrap",
+    "worker_entry": "torch.utils.data._utils.worker:_worker_loop",
+    "fetch_by_index": "torch.utils.data._utils.fetch:_MapDatasetFetcher.fetch",
+    "fetch_from_stream": "torch.utils.data._utils.fetch:_IterableDatasetFetcher.fetch",
+    "next_batch": "torch.utils.data.dataloader:_BaseDataLoaderIter.__next__",
+    "next_indices": "torch.utils.data.dataloader:_BaseDataLoaderIter._next_index",
+    "batch_from_worker": "torch.utils.data.dataloader:_MultiProcessingDataLoaderIter._process_data",
+}
+
+
+@cache
+def private(name: str) -> Any:
+    return pkgutil.resolve_name(NAMES[name])
+
+
+def place_of(name: str) -> tuple[Any, str]:
+    """The object that holds a private name, and the attribute: what patching it needs."""
+    module, _, path = NAMES[name].partition(":")
+    owner, _, attribute = path.rpartition(".")
+    return pkgutil.resolve_name(f"{module}:{owner}"), attribute
+
+
+def arguments_of(op: Any) -> list[Any]:
+    """The arguments in an op's schema."""
+    return list(op._schema.arguments)
+
+
+def number_of(node: Any) -> int:
+    """The number that `node_number` gave to an autograd node."""
+    return int(node._sequence_nr())
+
+
+def identity_of(generator: Any) -> int:
+    """The same for all Python wrappers of one torch.Generator."""
+    return int(generator._cdata)
+
+
+def local_shard(dtensor: Any) -> Any:
+    """`to_local()` without a trip through autograd."""
+    return dtensor._local_tensor

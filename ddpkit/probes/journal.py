@@ -1,0 +1,105 @@
+"""This process's journal. An event is on disk before the call it describes, so it survives a crash."""
+
+import contextlib
+import json
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable, Hashable
+from typing import Any
+
+from ..records.events import FORMAT, SITE_FIELDS, Site
+from .settings import settings
+
+MOST_DEFINITIONS = 4096  # remembered; past that they are written again, which keeps memory flat
+
+
+class Journal:
+    def __init__(self) -> None:
+        self.name = ""
+        self.header: dict[str, Any] = {}
+        self.calls = 0
+        self.muted = True
+        self.ended = False
+        self._descriptor: int | None = None
+        self._ids: dict[Hashable, int] = {}
+        self._next_id = 0
+        self.lock = threading.RLock()
+
+    def begin(self, name: str = "", **header: Any) -> None:
+        """Start afresh, as a new or forked process must. The file appears with the first event."""
+        if self._descriptor is not None:
+            os.close(self._descriptor)
+        Journal.__init__(self)
+        self.name = name or f"process-{os.getpid()}-{os.urandom(3).hex()}"
+        self.header = {"format": FORMAT, "pid": os.getpid(), "time": time.time(), **header}
+        self.muted = False
+
+    def become(self, **header: Any) -> None:
+        """Learn what this process is for. A spawned one has run the script's top level by now."""
+        self.header.update(header)
+        if self.is_open:
+            self.write("start", **self.header)
+
+    def path(self, suffix: str) -> str:
+        return os.path.join(settings.folder, self.name + suffix)
+
+    def write(self, kind: str, **values: Any) -> None:
+        """Append an event. A value that is a Site is written as the id of its definition."""
+        for name, value in values.items():
+            if isinstance(value, tuple) and name in SITE_FIELDS:
+                values[name] = self._site_id(value)
+        self.append(_line(kind, values))
+
+    def define(self, kind: str, key: Hashable, describe: Callable[[], dict[str, Any]]) -> int:
+        """The id of something that recurs; it is described the first time only."""
+        known = self._ids.get(key)
+        if known is not None:
+            return known
+        with self.lock:
+            if len(self._ids) >= MOST_DEFINITIONS:
+                self._ids.clear()
+            self._next_id = number = self._next_id + 1
+            self.write(kind, id=number, **describe())
+            self._ids[key] = number
+            return number
+
+    def skipped(self, what: str) -> None:
+        """Own up to something that went unobserved."""
+        self.define("skipped", what, lambda: {"what": what})
+
+    @property
+    def is_open(self) -> bool:
+        return self._descriptor is not None
+
+    def open(self) -> None:
+        self.append(b"")
+
+    def append(self, line: bytes) -> None:
+        if self.muted:
+            return
+        try:
+            if self._descriptor is None:
+                self._descriptor = os.open(self.path(".jsonl"), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+                line = _line("start", self.header) + line
+            while line:
+                line = line[os.write(self._descriptor, line) :]
+        except OSError as error:
+            self.give_up(error)
+
+    def give_up(self, error: OSError) -> None:
+        """A full disk ends the recording, never the training."""
+        self.muted = True
+        with contextlib.suppress(OSError):
+            print(f"ddpkit: recording stopped, the job goes on: {error}", file=sys.stderr)
+
+    def _site_id(self, site: Site) -> int | None:
+        return self.define("site", site, lambda: {"frames": site}) if site else None
+
+
+def _line(kind: str, values: dict[str, Any]) -> bytes:
+    return json.dumps({"e": kind, **values}, separators=(",", ":"), default=repr).encode() + b"\n"
+
+
+journal = Journal()

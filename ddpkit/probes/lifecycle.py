@@ -1,0 +1,139 @@
+"""How a process begins and ends. It needs no torch, so a script may set up before importing it."""
+
+import atexit
+import faulthandler
+import os
+import signal
+import sys
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from types import TracebackType
+from typing import Any, NoReturn
+
+from ..records.events import Site
+from . import sites
+from .journal import journal
+from .rehearsal.limits import unmappable, wants_cuda
+from .settings import settings
+
+# Schedulers and frameworks have claimed SIGUSR1 and SIGUSR2.
+STACK_SIGNAL = signal.SIGRTMIN + 5 if hasattr(signal, "SIGRTMIN") else signal.SIGUSR2
+MOST_MESSAGE_CHARACTERS = 2000
+
+last_words: list[Callable[[], None]] = []  # probes that have something to write before the end
+
+
+def listen_for_stack_requests() -> None:
+    """faulthandler needs no GIL, so it answers from inside a collective, and after a segfault."""
+    journal.open()
+    if settings.local:
+        with suppress(OSError):
+            stacks = os.open(journal.path(".stacks"), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+            faulthandler.enable(stacks, all_threads=False)
+            faulthandler.register(STACK_SIGNAL, stacks, all_threads=True)
+
+
+def capture_output() -> None:
+    """Send what this process prints to its own log, unless it has been sent elsewhere on purpose."""
+    if not settings.local:
+        return
+    flush_output()
+    logs = [entry.stat() for entry in os.scandir(settings.folder) if entry.name.endswith(".log")]
+    log = os.open(journal.path(".log"), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+    for descriptor in (1, 2):
+        if any(os.path.samestat(os.fstat(descriptor), known) for known in logs):
+            os.dup2(log, descriptor)
+    os.close(log)
+
+
+def flush_output() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError, ValueError, AttributeError):
+            stream.flush()
+
+
+@contextmanager
+def recorded_ending(wind_down: Callable[[], None] = lambda: None) -> Iterator[None]:
+    """Write how the body ended. After a clean end, `wind_down` runs first: it may still communicate."""
+    try:
+        yield
+    except SystemExit as leaving:
+        code = exit_code(leaving)
+        if code == 0:
+            wind_down()
+        reason = leaving.code if isinstance(leaving.code, str) else ""
+        write_end("exited", code=code, error=reason, site=_raised_at(leaving.__traceback__))
+        raise
+    except BaseException as error:
+        write_failure(error)
+        raise
+    wind_down()
+    write_end("returned")
+
+
+def watch_interpreter_exit() -> None:
+    """For a process that we did not start, such as a rank that Lightning runs with `python`."""
+    previous = sys.excepthook
+
+    def excepthook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+        write_failure(error)
+        previous(kind, error, trace)
+
+    sys.excepthook = excepthook
+    atexit.register(lambda: write_end("returned") if journal.is_open else None)
+
+
+def exit_code(leaving: SystemExit) -> int:
+    return leaving.code if isinstance(leaving.code, int) else int(leaving.code is not None)
+
+
+def write_failure(error: BaseException) -> None:
+    cuda = {"unmappable": unmappable(error)} if settings.rehearsed_gpus else {"wants_cuda": wants_cuda(error)}
+    write_end(
+        "raised",
+        error=summarize(error),
+        traceback=short_traceback(error),
+        site=_raised_at(error.__traceback__),
+        **cuda,
+    )
+
+
+def write_end(how: str, **values: Any) -> None:
+    if journal.ended:
+        return
+    for say in last_words:
+        with suppress(Exception):  # after a CUDA error, even reading a tensor raises
+            say()
+    flush_output()
+    journal.write("end", how=how, time=time.time(), **values)
+    journal.ended = True
+
+
+def park(site: Site) -> NoReturn:
+    """Stop at the step limit. Staying alive spares the other ranks a lost connection."""
+    write_end("step-limit", site=site)
+    while True:
+        time.sleep(3600)
+
+
+def summarize(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}".removesuffix(": ")[:MOST_MESSAGE_CHARACTERS]
+
+
+def short_traceback(error: BaseException) -> str:
+    """The user's own frames, outermost first, with the exception that led to this one."""
+    lines = []
+    for link in filter(None, (error.__cause__ or error.__context__, error)):
+        for frame in reversed(_raised_at(link.__traceback__)):
+            lines += [f"{frame.file}, line {frame.line}, in {frame.function}", f"    {frame.source}"]
+        lines.append(summarize(link))
+    return "\n".join(lines)
+
+
+def _raised_at(trace: TracebackType | None) -> Site:
+    places = [
+        (frame.f_code.co_filename, line, frame.f_code.co_name) for frame, line in traceback.walk_tb(trace)
+    ]
+    return sites.site_of(reversed(places))

@@ -1,0 +1,109 @@
+"""DDP models: what they manage, and each forward and backward pass."""
+
+import gc
+import sys
+import weakref
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from ..records.events import Site
+from . import groups, sites
+from .fingerprint import fingerprint_of, leaves
+from .internals import private
+from .journal import journal
+from .patching import Observation, observe, uncompiled
+from .settings import settings
+
+backward_site: Site = ()
+wrappers: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()  # DDP model -> its id
+_managed: dict[int, tuple[weakref.ref[nn.Parameter], int | None]] = {}
+_reached_around: list[Site] = []
+
+
+def install() -> None:
+    observe(DistributedDataParallel, "__init__", _on_wrap)
+    observe(DistributedDataParallel, "forward", _on_forward)
+    observe(torch.autograd, "backward", _on_backward)
+    DistributedDataParallel.module = property(uncompiled(_inner_module))  # type: ignore[assignment]
+
+
+def manager_of(parameter: torch.Tensor) -> int | str | None:
+    """The id of the DDP model that averages its gradient, "sharded" if that is ruled out on purpose, or None."""
+    reference, model = _managed.get(id(parameter), (lambda: None, None))
+    if reference() is parameter:
+        return "sharded" if model is None else model
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    on_purpose = hasattr(parameter, "to_local") or getattr(parameter, "tensor_model_parallel", False)
+    flattened = fsdp and (isinstance(parameter, fsdp.FlatParameter) or hasattr(parameter, "_fsdp_flattened"))
+    return "sharded" if on_purpose or flattened else None
+
+
+def names_of(parameters: list[torch.Tensor]) -> list[str]:
+    """Each parameter's name in the largest module that holds it."""
+    names = {id(p): name for ddp in wrappers for name, p in ddp.module.named_parameters()}
+    if any(id(parameter) not in names for parameter in parameters):
+        modules = [found for found in gc.get_objects() if issubclass(type(found), nn.Module)]
+        inner = {id(child) for module in modules for child in vars(module).get("_modules", {}).values()}
+        for root in modules:
+            if id(root) not in inner and "_parameters" in vars(root):
+                for name, parameter in root.named_parameters(prefix=type(root).__name__ * bool(wrappers)):
+                    names.setdefault(id(parameter), name)
+    return [names.get(id(parameter), f"parameter {place}") for place, parameter in enumerate(parameters)]
+
+
+def _on_wrap(ddp: Any, *args: Any, **kwargs: Any) -> Observation:
+    yield
+    parameters = dict(ddp.module.named_parameters())
+    averaged = {n: p for n, p in parameters.items() if p.requires_grad and n not in ddp.parameters_to_ignore}
+    description = {
+        "group": groups.name_of(ddp.process_group),
+        "elements": sum(parameter.numel() for parameter in averaged.values()),
+        "find_unused": ddp.find_unused_parameters,
+        "hash": fingerprint_of(parameters) if settings.watches("steps") else "",
+        "site": sites.here(),
+    }
+    wrappers[ddp] = journal.define("model", object(), lambda: description)
+    for name, parameter in parameters.items():
+        if name in averaged or name in ddp.parameters_to_ignore:
+            _managed[id(parameter)] = weakref.ref(parameter), wrappers[ddp] if name in averaged else None
+
+
+def _inner_module(ddp: Any) -> nn.Module:
+    """`ddp.module`, noting the user's line: it is where a forward pass may go around the wrapper."""
+    if not torch.compiler.is_dynamo_compiling():
+        _note_reach()
+    return nn.Module.__getattr__(ddp, "module")  # type: ignore[return-value]
+
+
+def _note_reach() -> None:
+    if torch.is_grad_enabled() and sites.is_user_file(sys._getframe(2).f_code.co_filename):
+        _reached_around[:] = [sites.here()]
+
+
+def _on_forward(ddp: Any, *args: Any, **kwargs: Any) -> Observation:
+    if ddp not in wrappers:  # a copy of a wrapped model
+        return
+    inputs = (args, kwargs)
+    first = next((leaf for leaf in leaves(inputs) if isinstance(leaf, torch.Tensor) and leaf.ndim), None)
+    journal.write(
+        "forward",
+        model=wrappers[ddp],
+        sync=ddp.require_backward_grad_sync,
+        grad=torch.is_grad_enabled(),
+        shape=None if first is None or first.is_nested else list(first.shape),
+        hash=fingerprint_of(inputs) if settings.watches("steps") else "",
+        site=sites.here(),
+    )
+    yield
+
+
+def _on_backward(*args: Any, **kwargs: Any) -> Observation:
+    global backward_site
+    if private("graph_task_id")() != -1:  # activation checkpointing runs a backward inside another
+        return
+    backward_site = sites.here()
+    journal.write("backward", site=backward_site, around=_reached_around.pop() if _reached_around else ())
+    yield

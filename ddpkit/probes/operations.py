@@ -1,0 +1,152 @@
+"""Every op, forward and backward, with the line that caused it and fingerprints of what went in and out."""
+
+import sys
+from itertools import pairwise
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..records.events import Site
+from . import environment, generators, sites
+from .fingerprint import fingerprints, text_hash
+from .internals import arguments_of, number_of, private
+from .journal import journal
+from .patching import Observation, uncompiled
+from .settings import settings
+
+MOST_ROWS_HELD = 2000
+NODES_REMEMBERED = 1 << 15
+# Their outputs are uninitialised memory, which differs between healthy runs.
+UNFILLED = ("empty", "new_empty", "resize", "set_", "record_stream")
+OVERWRITES = {"copy_", "fill_", "zero_", "normal_", "uniform_", "bernoulli_", "random_", "exponential_"}
+MOST_GRAPH_CHARACTERS = 20_000
+
+_rows: list[list[Any]] = []
+_makers: list[tuple[int, Site, str]] = [(-1, (), "")] * NODES_REMEMBERED  # who made each autograd node
+
+
+class Watcher(private("DispatchMode")):  # type: ignore[misc]
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # otherwise compiled code falls back to eager, and gives other bits
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # `uncompiled` does that, without importing Dynamo
+
+    @uncompiled
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if getattr(op, "namespace", "") != "aten" or torch.compiler.is_compiling():
+            return op(*args, **kwargs)  # a collective's buffer is in flight, and must not be hashed
+        name = op.overloadpacket.__name__
+        hashing = settings.watches("ops") and journal.header["role"] != "worker"
+        site, module, backward = _cause(sys._getframe(1), hashing)
+        if kwargs.get("generator") is not None:
+            generators.torch_object_draws(kwargs["generator"], site)
+        if name.startswith(UNFILLED) or (op.is_view and name != "lift_fresh"):
+            return op(*args, **kwargs)
+
+        def describe() -> dict[str, Any]:
+            place = {"site": site, "module": module, "backward": backward, "flags": environment.flags()}
+            draws = torch.Tag.nondeterministic_seeded in op.tags and _draws(op, args, kwargs)
+            return {"name": name, "random": draws, "arguments": _plain_arguments(op, args, kwargs), **place}
+
+        number = journal.define("op", (op, site, module, backward), describe)
+        if not hashing:
+            return op(*args, **kwargs)
+        read = args[1:] if name in OVERWRITES else args
+        inputs = _fingerprint([*read, *(value for key, value in kwargs.items() if key != "out")])
+        result = op(*args, **kwargs)
+        _rows.append([number, inputs, _fingerprint([args[0] if result is None and args else result])])
+        if len(_rows) >= MOST_ROWS_HELD:
+            flush()
+        return result
+
+
+def install() -> None:
+    Watcher().__enter__()
+
+
+def flush() -> None:
+    if _rows:
+        journal.write("ops", rows=_rows)
+        _rows.clear()
+
+
+def forget() -> None:
+    _rows.clear()
+
+
+def on_compile(output: Any, graph: Any, *args: Any, **kwargs: Any) -> Observation:
+    calls = [
+        getattr(node.target, "__name__", str(node.target)) for node in graph.graph.nodes if "call" in node.op
+    ]
+    outputs = len(graph.graph.output_node().all_input_nodes)
+    code = graph.code.strip()[:MOST_GRAPH_CHARACTERS]
+    journal.write("graph", hash=text_hash((calls, outputs)), ops=len(calls), code=code, site=sites.here())
+    yield
+
+
+def _cause(frame: FrameType, with_module: bool) -> tuple[Site, str, bool]:
+    """The user's line and module; for a backward op, those of the forward op that it differentiates."""
+    node = private("autograd_node")()
+    if node is not None:
+        number, site, module = _makers[number_of(node) % NODES_REMEMBERED]
+        return (site, module, True) if number == number_of(node) else (sites.here(), "", True)
+    site, module = sites.walk(frame)[0], _module_path(frame) if with_module else ""
+    number = private("node_number")() - 1
+    if _makers[number % NODES_REMEMBERED][0] != number:
+        _makers[number % NODES_REMEMBERED] = number, site, module
+    return site, module, False
+
+
+def _module_path(frame: FrameType | None) -> str:
+    """The name of the module being called, within the outermost one, from the calls on the stack."""
+    modules: list[nn.Module] = []
+    while frame is not None:
+        if frame.f_code is nn.Module.__call__.__code__:
+            modules.append(frame.f_locals["self"])
+        frame = frame.f_back
+    path = []
+    for inner, outer in pairwise(modules):
+        if not isinstance(outer, nn.parallel.DistributedDataParallel):
+            path.append(_name_within(outer, inner))
+    return ".".join(reversed(path)) or (type(modules[0]).__name__ if modules else "")
+
+
+def _name_within(outer: nn.Module, inner: nn.Module) -> str:
+    for among in (outer.named_children, outer.named_modules):  # the second looks inside ModuleLists
+        for name, module in among():
+            if module is inner:
+                return str(name)
+    return type(inner).__name__
+
+
+def _fingerprint(values: list[Any]) -> str:
+    flat = [item for value in values for item in (value if isinstance(value, list | tuple) else [value])]
+    tensors = fingerprints(item for item in flat if isinstance(item, torch.Tensor))
+    return text_hash((tensors, [item for item in flat if isinstance(item, int | float)]))
+
+
+def _draws(op: Any, args: Any, kwargs: Any) -> bool:
+    """Attention and RNN ops carry the tag even when their dropout is off."""
+    given = {**dict(zip((argument.name for argument in arguments_of(op)), args)), **kwargs}
+    rates = [argument.name for argument in arguments_of(op) if argument.name in ("dropout_p", "dropout")]
+    return all(given.get(name) for name in rates)
+
+
+def _plain_arguments(op: Any, args: Any, kwargs: Any) -> dict[str, Any]:
+    plain = {}
+    for place, argument in enumerate(arguments_of(op)):
+        value = args[place] if place < len(args) else kwargs.get(argument.name, argument.default_value)
+        if isinstance(value, torch.Tensor):
+            plain[argument.name] = str(value.dtype).removeprefix("torch.")
+            plain[f"{argument.name}.shape"] = [] if value.is_nested else list(value.shape)
+        elif isinstance(value, bool | int | str | None):
+            plain[argument.name] = value
+    return plain

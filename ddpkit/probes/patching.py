@@ -1,0 +1,69 @@
+"""Observing a function from outside, with no effect on its result or on torch.compile."""
+
+import functools
+from collections.abc import Callable, Generator
+from typing import Any, TypeVar
+
+import torch
+
+from .internals import private
+from .journal import journal
+
+F = TypeVar("F", bound=Callable[..., Any])
+Observation = Generator[None, Any, None]
+
+
+def uncompiled(function: F, *, callees_too: bool = True) -> F:
+    """Keep Dynamo from compiling a probe that happens to run inside compiled code."""
+    action = private("FrameAction")
+    strategy = private("ExecStrategy")(action.SKIP, action.SKIP if callees_too else action.DEFAULT)
+    private("set_exec_strategy")(function.__code__, strategy)
+    return function
+
+
+def observe(owner: Any, name: str, observer: Callable[..., Observation]) -> None:
+    """Run `observer` around each call of `owner.name`: it gets the arguments, and `yield` gives the result."""
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def observed(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return original(*args, **kwargs)
+        observation = _begin(observer, args, kwargs)
+        try:
+            result = original(*args, **kwargs)
+        except BaseException as error:
+            _resume(observation, None, error)
+            raise
+        _resume(observation, result, None)
+        return result
+
+    setattr(owner, name, uncompiled(observed, callees_too=False))
+
+
+@uncompiled
+def _begin(observer: Callable[..., Observation], args: Any, kwargs: Any) -> Observation | None:
+    try:
+        observation = observer(*args, **kwargs)
+    except TypeError:  # wrong arguments, which the function itself will complain of
+        return None
+    _resume(observation, None, None)
+    return observation
+
+
+@uncompiled
+def _resume(observation: Observation | None, result: Any, error: BaseException | None) -> None:
+    """A probe that fails must not fail the job; the record says what was missed."""
+    if observation is None:
+        return
+    try:
+        if error is None:
+            observation.send(result)
+        elif isinstance(error, StopIteration):
+            observation.send(StopIteration)
+        else:
+            observation.close()
+    except StopIteration:
+        pass
+    except Exception as failure:
+        journal.skipped(f"a probe failed and missed a call: {failure!r}")

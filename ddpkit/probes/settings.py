@@ -1,0 +1,38 @@
+"""What to watch. It travels in an environment variable, so that it reaches every child process."""
+
+import json
+import os
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+VARIABLE = "DDPKIT_WATCH"
+LEVELS = ("off", "collectives", "steps", "ops")
+
+
+@dataclass
+class Settings:
+    folder: str = ""
+    started_in: str = field(default_factory=os.getcwd)
+    level: str = "steps"
+    steps: int = 0  # park the rank after this many optimizer steps; 0 for never
+    local: bool = True  # all ranks are on this machine, and we supervise them
+    store_port: int = 0  # where the launcher serves the rendezvous
+    rehearsed_gpus: int = 0
+    user_roots: list[str] = field(default_factory=list)  # the user's code even if it is installed
+    survey: bool = False  # list the distinct ops, at any level
+    trace: bool = False  # follow the user's lines to find draws and orderings; slow
+    written_between: list[float] = field(default_factory=list)  # when earlier runs wrote their files
+    reseed: list[list[Any]] = field(default_factory=list)  # remedy: [generator, file, line] to seed
+    deterministic: bool = False  # remedy: turn deterministic algorithms on
+
+    def watches(self, level: str) -> bool:
+        return LEVELS.index(self.level) >= LEVELS.index(level)
+
+    def to_json(self) -> str:
+        return json.dumps(asdict(self))
+
+    def read_environment(self) -> None:
+        vars(self).update(json.loads(os.environ[VARIABLE]))
+
+
+settings = Settings()

@@ -1,0 +1,33 @@
+"""Turning the probes on: at once where torch is loaded, otherwise as soon as the script imports it."""
+
+import os
+from typing import Any
+
+import wrapt
+
+from . import files, lifecycle
+from .journal import journal
+from .settings import settings
+
+STARTUP_FOLDER = os.path.join(os.path.dirname(__file__), "startup")
+
+
+def begin(name: str = "", **header: Any) -> None:
+    """Start watching this process, as the settings in the environment say."""
+    settings.read_environment()
+    journal.begin(name, **header)
+    if settings.written_between:
+        files.install()
+    wrapt.register_post_import_hook(_install, "torch")
+
+
+def begin_in_descendant() -> None:
+    """Called as any Python that the job starts comes up. Most never become ranks, and write nothing."""
+    begin(role="helper")
+    lifecycle.watch_interpreter_exit()
+
+
+def _install(torch: Any) -> None:
+    from .installing import install_probes
+
+    install_probes()

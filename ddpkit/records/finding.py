@@ -1,0 +1,89 @@
+"""A finding: one cause, the user's lines, and the fix."""
+
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
+
+MOST_LOCATIONS_SHOWN = 10
+MOST_SPANS_SHOWN = 6
+
+
+@dataclass(frozen=True)
+class Location:
+    """A line of the user's code. `rank` is None for the process that started the ranks."""
+
+    rank: int | None
+    file: str
+    line: int
+    source: str
+
+    def __str__(self) -> str:
+        return f"{self.file}, line {self.line}"
+
+
+@dataclass
+class Finding:
+    """One cause. The attributes are the fields of the JSON report."""
+
+    kind: str
+    severity: Literal["error", "note"]
+    headline: str
+    ranks: list[int] = field(default_factory=list)
+    step: int | None = None
+    locations: list[Location] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    help: str = ""
+    basis: Literal["observed", "confirmed", "predicted", "simulated"] = "observed"
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def __str__(self) -> str:
+        basis = "" if self.basis == "observed" else f" ({self.basis})"
+        rows = location_rows(self)
+        widths = [max((len(row[column]) for row in rows), default=0) for column in (0, 1)]
+        lines = [f"{self.severity}[{self.kind}]: {self.headline}{basis}"]
+        lines += [f"  {who:{widths[0]}}   {where:{widths[1]}}   {source}" for who, where, source in rows]
+        lines += ["  note: " + note.replace("\n", "\n        ") for note in self.notes]
+        lines += [f"  help: {self.help}"] if self.help else []
+        return "\n".join(lines)
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(str(self))
+
+
+def location_rows(finding: Finding) -> list[tuple[str, str, str]]:
+    """Who, where and the source text, with the ranks that share a line on one row."""
+    ranks_at: dict[tuple[str, str], list[int | None]] = {}
+    for at in finding.locations:
+        ranks_at.setdefault((str(at), at.source), []).append(at.rank)
+    rows = []
+    for (where, source), ranks in list(ranks_at.items())[:MOST_LOCATIONS_SHOWN]:
+        known = [rank for rank in ranks if rank is not None]
+        rows.append((name_ranks(known) if known else "parent", where, source))
+    return rows
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    """'rank 2', 'ranks 0, 1' or 'ranks 0-6, 8-1023'."""
+    ordered = sorted(set(ranks))
+    spans: list[list[int]] = []
+    for rank in ordered:
+        if spans and spans[-1][-1] == rank - 1:
+            spans[-1].append(rank)
+        else:
+            spans.append([rank])
+    words = [f"{span[0]}-{span[-1]}" if len(span) > 2 else ", ".join(map(str, span)) for span in spans]
+    more = sum(map(len, spans[MOST_SPANS_SHOWN:]))
+    text = ", ".join(words[:MOST_SPANS_SHOWN]) + (f" and {more} more" if more else "")
+    return f"rank {text}" if len(ordered) == 1 else f"ranks {text}"
+
+
+def count(number: int, noun: str) -> str:
+    """'1 step', '7 steps', '2 batches'."""
+    ending = "" if number == 1 else "es" if noun.endswith(("ch", "ss")) else "s"
+    return f"{number:,} {noun}{ending}"
+
+
+def errors_in(findings: Iterable[Finding]) -> list[Finding]:
+    return [finding for finding in findings if finding.severity == "error"]

@@ -1,0 +1,192 @@
+"""Saving and opening runs. docs/format.md describes the folder."""
+
+import json
+import os
+import shutil
+import tempfile
+import warnings
+import zipfile
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+from .errors import BadInput, BadRecord
+from .events import FORMAT
+from .finding import Finding, Location
+from .output import Output
+from .process import Process, newer_format
+from .recording import Recording
+
+MANIFEST = "run.json"
+ARRAYS = "results.npz"
+
+
+def check_destination(folder: Path) -> None:
+    """Refuse a place where saving would destroy something that is not a saved run."""
+    if not folder.exists():
+        return
+    if not folder.is_dir():
+        raise BadInput(f"cannot save to {folder}: it is a file")
+    names = set(os.listdir(folder))
+    try:
+        ours = {MANIFEST, *_read_manifest(folder)["files"]} if names else set()
+    except BadRecord:
+        raise BadInput(f"will not replace {folder}: it is not empty and is not a saved run") from None
+    if names - ours:
+        raise BadInput(
+            f"will not replace {folder}: it holds {min(names - ours)}, which is not part of the run"
+        )
+
+
+def numbered_runs(folder: Path) -> list[Path]:
+    """The runs that an earlier check saved as 1, 2, ...; refuse a folder where those names are taken."""
+    nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+        raise BadInput(f"cannot save to {folder}: {nearest} is not a folder that can be written to")
+    numbered = sorted((path for path in folder.glob("*") if path.name.isdecimal()), key=lambda p: int(p.name))
+    for path in numbered:
+        check_destination(path)
+    return numbered
+
+
+def save(recording: Recording, findings: list[Finding], folder: Path) -> None:
+    """Write the run beside `folder`, then move it into place."""
+    check_destination(folder)
+    folder = folder.resolve()
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=f".{folder.name}.", dir=folder.parent) as scratch:
+        new, old = Path(scratch, "new"), Path(scratch, "old")
+        new.mkdir()
+        _write(recording, findings, new)
+        try:
+            if folder.exists():
+                folder.rename(old)
+            new.rename(folder)
+        finally:
+            if old.exists() and not folder.exists():
+                old.rename(folder)
+        shutil.rmtree(old, ignore_errors=True)
+
+
+def _write(recording: Recording, findings: list[Finding], folder: Path) -> None:
+    import numpy as np
+
+    from .values import Arrays, encode
+
+    arrays: Arrays = {}
+    unsaved: list[str] = []
+    results = [encode(result, arrays, unsaved) for result in recording.results]
+    if unsaved:
+        kinds = ", ".join(sorted(set(unsaved)))
+        warnings.warn(f"saved only a repr and a fingerprint of results of type {kinds}", stacklevel=4)
+    if arrays:
+        np.savez(folder / ARRAYS, **arrays)  # type: ignore[arg-type]
+    for process in recording.processes:
+        (folder / f"{process.name}.jsonl").write_bytes(process.text)
+        if process.output.size:
+            with (folder / f"{process.name}.log").open("wb") as log:
+                log.writelines(process.output.chunks())
+    manifest = {
+        "ddpkit": "run",
+        "format": FORMAT,
+        "info": recording.info,
+        "findings": [finding.to_dict() for finding in findings],
+        "results": results,
+        "files": sorted(os.listdir(folder)),
+    }
+    (folder / MANIFEST).write_text(json.dumps(manifest, indent=1), encoding="utf-8")
+
+
+def load(folder: Path) -> tuple[Recording, list[Finding] | None]:
+    """Open a saved run with its findings, or journals from ddpkit.record, which have none yet."""
+    if not folder.is_dir():
+        raise BadRecord(f"{folder} is {'a file, not a folder' if folder.exists() else 'missing'}")
+    if not (folder / MANIFEST).exists():
+        return _load_journals(folder), None
+    manifest = _read_manifest(folder)
+    try:
+        for name in manifest["files"]:
+            if Path(name).name != name or not (folder / name).is_file():
+                raise BadRecord(f"{folder} is damaged: {name} is missing")
+        journals = [folder / name for name in manifest["files"] if name.endswith(".jsonl")]
+        recording = Recording(dict(manifest["info"]), _read_processes(journals), _results(manifest, folder))
+        findings = [
+            Finding(**{**data, "locations": [Location(**at) for at in data["locations"]]})
+            for data in manifest["findings"]
+        ]
+    except BadRecord:
+        raise
+    except (ValueError, LookupError, TypeError, AttributeError, RuntimeError, zipfile.BadZipFile) as error:
+        raise BadRecord(f"{folder} is damaged: {error!r}") from None
+    recording.settle_ranks()
+    return recording, findings
+
+
+def _read_manifest(folder: Path) -> dict[str, Any]:
+    try:
+        manifest: dict[str, Any] = json.loads((folder / MANIFEST).read_bytes())
+        if manifest["ddpkit"] != "run":
+            raise ValueError("it is not ddpkit's")
+        newer = manifest["format"] > FORMAT
+        if not newer and not isinstance(manifest["files"], list):
+            raise ValueError("it lists no files")
+    except (OSError, ValueError, LookupError, TypeError) as error:
+        raise BadRecord(f"{folder / MANIFEST} is damaged or is not a run's: {error!r}") from None
+    if newer:
+        raise newer_format(str(folder), manifest["format"])
+    return manifest
+
+
+def _results(manifest: dict[str, Any], folder: Path) -> list[Any]:
+    import numpy as np
+
+    from .values import decode
+
+    arrays = {}
+    if ARRAYS in manifest["files"]:
+        with zipfile.ZipFile(folder / ARRAYS) as archive:
+            for name in archive.namelist():
+                arrays[Path(name).stem] = np.lib.format.read_array(archive.open(name), allow_pickle=False)
+    return [decode(data, arrays) for data in manifest["results"]]
+
+
+def _read_processes(journals: list[Path]) -> list[Process]:
+    processes = []
+    for path in journals:
+        process = Process(path.stem)
+        process.feed(path.read_bytes())
+        process.output = Output(path.with_suffix(".log"))
+        process.output.keep()
+        if process.start:
+            processes.append(process)
+    return processes
+
+
+def _began(journals: dict[str, Path]) -> float:
+    """By the clock of the lowest rank, since the clocks of different machines need not agree."""
+    path = journals[min(journals, key=lambda name: (not name.startswith("rank-"), len(name), name))]
+    first = Process(path.stem)
+    with path.open("rb") as journal:
+        first.feed(journal.readline())
+    return float(first.start.get("time", 0))
+
+
+def _load_journals(folder: Path) -> Recording:
+    """The latest job in a folder that ddpkit.record wrote to; the others are counted, never mixed in."""
+    saved = sorted(path.parent for path in folder.glob(f"*/{MANIFEST}"))
+    if saved:
+        raise BadRecord(f"{folder} holds {len(saved)} saved runs; name one, such as {saved[0]}")
+    jobs: dict[str, dict[str, Path]] = defaultdict(dict)
+    for path in sorted(folder.rglob("*.jsonl"), key=lambda path: path.stat().st_size):
+        with path.open("rb") as journal:
+            if journal.read(12) == b'{"e":"start"':
+                jobs[path.parent.name][path.stem] = path  # of two copies, the longer one stays
+    if not jobs:
+        raise BadRecord(f"{folder} holds no run: it has no {MANIFEST} and no rank's journal")
+    *earlier, latest = sorted(jobs, key=lambda job: _began(jobs[job]))
+    recording = Recording({"outcome": "recorded", "job": latest, "earlier_jobs": earlier})
+    recording.processes = _read_processes(list(jobs[latest].values()))
+    for process in recording.processes:
+        recording.info.update(process.start.get("info", {}))
+    recording.settle_ranks()
+    return recording
