@@ -1,0 +1,65 @@
+"""One look for every figure, the lessons' own included. Nothing here touches pyplot or rcParams."""
+
+import io
+import warnings
+from typing import Any
+
+from matplotlib.figure import Figure
+from PIL import Image
+
+from .palette import FAINT, MUTED, rank_colour
+
+MARKERS = ("o", "s", "^", "D", "v", "P", "X")
+LINESTYLES = ("-", "--", "-.", ":")
+SCREEN_DPI = 88
+SHARPNESS = 1.5  # pixels drawn for each pixel shown
+PNG_COLOURS = 64  # a palette makes the file a third of the size, and notebooks keep their outputs
+
+
+class Picture(Figure):
+    """A figure that shows itself in a notebook. It brings its own white ground, so any theme suits it."""
+
+    def png(self) -> bytes:
+        drawn, small = io.BytesIO(), io.BytesIO()
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Glyph .* missing")  # a job may name things in any script
+            self.savefig(drawn, format="png", dpi=SCREEN_DPI * SHARPNESS, pil_kwargs={"compress_level": 0})
+        image = Image.open(drawn).convert("RGB")
+        image.quantize(PNG_COLOURS, Image.Quantize.MAXCOVERAGE, dither=Image.Dither.NONE).save(small, "png")
+        return small.getvalue()
+
+    @property
+    def shown_width(self) -> int:
+        return round(self.get_figwidth() * SCREEN_DPI)
+
+    def _repr_png_(self) -> tuple[bytes, dict[str, int]]:
+        return self.png(), {"width": self.shown_width}
+
+    def __repr__(self) -> str:
+        titles = [self.get_suptitle()] if self.get_suptitle() else [axes.get_title() for axes in self.axes]
+        return f"<Figure: {'; '.join(filter(None, titles)) or 'untitled'}>"
+
+
+def new_figure(
+    rows: int = 1, columns: int = 1, size: tuple[float, float] | None = None, **options: Any
+) -> tuple[Picture, Any]:
+    """A figure of `size` inches and its axes, as from `plt.subplots`, whose options it takes too."""
+    size = size or (min(9.6, 3.0 + 3.4 * columns), 0.6 + 2.3 * rows)
+    figure = Picture(figsize=size, layout="constrained", facecolor="white")
+    axes = figure.subplots(rows, columns, **options)
+    for one in figure.axes:
+        one.set_facecolor("white")
+        one.spines[["top", "right"]].set_visible(False)
+        one.spines[["left", "bottom"]].set_color(MUTED)
+        one.tick_params(color=MUTED, labelsize=9, grid_color=FAINT)
+        one.set_axisbelow(True)
+    return figure, axes
+
+
+def rank_style(rank: int) -> dict[str, Any]:
+    """Keywords for `plot`: a rank's colour, and a marker and a dash so that colour is never alone."""
+    return {
+        "color": rank_colour(rank),
+        "marker": MARKERS[rank % len(MARKERS)],
+        "linestyle": LINESTYLES[rank % len(LINESTYLES)],
+    }
