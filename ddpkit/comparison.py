@@ -13,6 +13,8 @@ from .views import text
 if TYPE_CHECKING:
     import pandas as pd
 
+    from .views.style import Picture
+
 
 class Comparison:
     """`settings` maps each flag, version or argument that was unlike to its two values."""
@@ -32,8 +34,19 @@ class Comparison:
         columns = ["rank", "step", "parameter", "gradient_differs", "weights_differ"]
         return pd.DataFrame(layer_table(*self._recordings), columns=columns)
 
+    def figure(self) -> "Picture":
+        """Steps by layers, shaded where the runs differ on any rank, with the first difference marked."""
+        from .views.maps import between_runs
+
+        return between_runs(*self._recordings, self.first_difference)
+
     def __repr__(self) -> str:
         return text.comparison_summary(self.first_difference, self.findings)
+
+    def _repr_html_(self) -> str:
+        from .views.results import comparison_html
+
+        return comparison_html(*self._recordings, self.first_difference, self.findings)
 
 
 def compare(a: Run | str | os.PathLike[str], b: Run | str | os.PathLike[str]) -> Comparison:

@@ -10,10 +10,14 @@ from .records import store
 from .records.errors import BadRecord
 from .records.finding import Finding
 from .records.recording import Recording
-from .views import text
+from .views import notebook, text
 
 if TYPE_CHECKING:
     import pandas as pd
+
+    from .views.style import Picture
+
+notebook.show_findings_as_html()
 
 
 class Run:
@@ -97,8 +101,19 @@ class Run:
         """Write the run to a folder that `ddpkit.load` opens. Only an earlier run there is replaced."""
         store.save(self._recording, self.findings, Path(folder))
 
+    def timeline(self) -> "Picture":
+        """A figure with a lane for each rank: how the calls pair up, and where they stop or clash."""
+        from .views.timeline import timeline
+
+        return timeline(self._recording)
+
     def __repr__(self) -> str:
         return text.run_summary(self._recording, self.findings)
+
+    def _repr_html_(self) -> str:
+        from .views.results import run_html
+
+        return run_html(self._recording, self.findings)
 
 
 class JobFailed(RuntimeError):

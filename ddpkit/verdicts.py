@@ -65,3 +65,9 @@ class Report:
 
     def __repr__(self) -> str:
         return "\n\n".join([*map(str, self.findings), self.summary])
+
+    def _repr_html_(self) -> str:
+        from .views.results import check_html
+
+        repeats = [run._recording for run in self.runs[: self.coverage["runs"]]]
+        return check_html(self.verdict, self.summary, self.findings, repeats)

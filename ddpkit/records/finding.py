@@ -4,6 +4,8 @@ from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
+from .printable import printable
+
 MOST_LOCATIONS_SHOWN = 10
 MOST_SPANS_SHOWN = 6
 
@@ -46,7 +48,7 @@ class Finding:
         lines += [f"  {who:{widths[0]}}   {where:{widths[1]}}   {source}" for who, where, source in rows]
         lines += ["  note: " + note.replace("\n", "\n        ") for note in self.notes]
         lines += [f"  help: {self.help}"] if self.help else []
-        return "\n".join(lines)
+        return printable("\n".join(lines))
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         printer.text(str(self))

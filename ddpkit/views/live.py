@@ -1,26 +1,39 @@
-"""Showing a job while it runs."""
+"""Showing a job while it runs: one output redrawn in a notebook, plain lines in a terminal."""
 
+import shutil
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Protocol
 
 from ..diagnosis.single_run import Standing
 from ..records.finding import Finding
+from ..records.printable import printable
 from ..records.recording import Recording
+from . import markup, status, text
+from .notebook import Screen, kernel_shell
+from .pacing import Pace
+from .terminal import Relay
+
+LINES_WHILE_RUNNING = 16
+LINES_AFTERWARDS = 60
+MOST_WAITS = 4
+REDRAW_SECONDS = 0.25
+LOG_SECONDS = 10.0  # between lines of progress where they cannot be redrawn
+LONG_WAIT = 3.0  # ranks wait for each other at every step; only a long wait is worth a line
 
 
-class LiveView:
+class LiveView(Protocol):
     def update(self, recording: Recording, standing: Standing) -> None: ...
 
     def finish(self, recording: Recording, findings: list[Finding]) -> None: ...
 
 
-class CheckView:
-    def say(self, message: str) -> None:
-        print(message, file=sys.stderr)
+class CheckView(Protocol):
+    def say(self, message: str) -> None: ...
 
-    def begin(self, title: str) -> None:
-        print(title, file=sys.stderr)
+    def begin(self, title: str) -> None: ...
 
     def update(self, recording: Recording, standing: Standing) -> None: ...
 
@@ -29,9 +42,148 @@ class CheckView:
 
 @contextmanager
 def live_view() -> Iterator[LiveView]:
-    yield LiveView()
+    yield NotebookLaunch() if kernel_shell() else TerminalLaunch()
 
 
 @contextmanager
 def check_view() -> Iterator[CheckView]:
-    yield CheckView()
+    view = NotebookCheck() if kernel_shell() else TerminalCheck()
+    try:
+        yield view
+    finally:
+        view.close()
+
+
+def running_html(titles: list[str], recording: Recording, standing: Standing, lines: int) -> str:
+    printed = status.printed_lines(recording, lines) if lines else []
+    ranks = status.rank_lines(recording, standing)
+    return markup.render("live", titles, ranks, standing.waits[:MOST_WAITS], printed)
+
+
+class NotebookLaunch:
+    def __init__(self) -> None:
+        self._screen, self._pace = Screen(), Pace(REDRAW_SECONDS)
+
+    def update(self, recording: Recording, standing: Standing) -> None:
+        if self._pace.due:
+            with self._pace.drawing():
+                title = text.run_title(recording)
+                html = running_html([title], recording, standing, LINES_WHILE_RUNNING)
+                self._screen.show(markup.bundle(title, html))
+
+    def finish(self, recording: Recording, findings: list[Finding]) -> None:
+        """Findings are the Run's to show, unless an interrupt means that there will be no Run."""
+        shown = findings if recording.info["outcome"] == "interrupted" else []
+        title = text.run_title(recording)
+        title += f"; {text.tally(findings)} in run.findings" if findings and not shown else ""
+        printed = status.printed_lines(recording, LINES_AFTERWARDS)
+        plain = [title, *(f"[{line.who}] {line.text}" for line in printed), *map(str, shown)]
+        html = markup.render("live", [title], printed=printed, found=shown)
+        self._screen.show(markup.bundle(printable("\n".join(plain)), html))
+
+
+class NotebookCheck:
+    def __init__(self) -> None:
+        self._screen, self._pace = Screen(), Pace(REDRAW_SECONDS)
+        self._said: list[str] = []
+        self._title = ""
+        self._stacks: list[Finding] = []
+
+    def say(self, message: str) -> None:
+        self._said.append(message)
+        self.close()
+
+    def begin(self, title: str) -> None:
+        self._title = title
+
+    def update(self, recording: Recording, standing: Standing) -> None:
+        if self._pace.due:
+            with self._pace.drawing():
+                titles = [*self._said, f"{self._title}: {text.placement_of(recording)}"]
+                html = running_html(titles, recording, standing, lines=0)
+                self._screen.show(markup.bundle(printable("\n".join(titles)), html))
+
+    def interrupted(self, findings: list[Finding]) -> None:
+        self._stacks = findings
+
+    def close(self) -> None:
+        plain = printable("\n".join([*self._said, *map(str, self._stacks)]))
+        self._screen.show(markup.bundle(plain, markup.render("live", self._said, found=self._stacks)))
+
+
+class TerminalLaunch:
+    """The ranks' lines go to stdout, and ours to stderr."""
+
+    def __init__(self) -> None:
+        self._relay, self._pace = Relay(), Pace(0.05)
+        self._announced = False
+        self._place: object = None
+        self._since: float | None = None
+
+    def update(self, recording: Recording, standing: Standing) -> None:
+        if not self._announced:
+            self._announced = True
+            _tell(text.run_title(recording))
+        if self._pace.due:
+            with self._pace.drawing():
+                self._relay.pass_on(recording)
+                self._mention_long_wait(recording, standing)
+
+    def _mention_long_wait(self, recording: Recording, standing: Standing) -> None:
+        place = standing.waits, [len(process.calls) for process in recording.ranks.values()]
+        if place != self._place:
+            self._place, self._since = place, time.monotonic()
+        elif standing.waits and self._since and time.monotonic() - self._since > LONG_WAIT:
+            self._since = None
+            _tell("\n".join(standing.waits[:MOST_WAITS]))
+
+    def finish(self, recording: Recording, findings: list[Finding]) -> None:
+        self._relay.pass_on(recording, last=True)
+        _tell(text.run_summary(recording, findings))
+
+
+class TerminalCheck:
+    """On a tty, one line that is redrawn; in a log, a line for each run and one now and then."""
+
+    def __init__(self) -> None:
+        self._redraws = sys.stderr.isatty()
+        self._title, self._width = "", 0
+        self._pace = Pace(REDRAW_SECONDS)
+
+    def say(self, message: str) -> None:
+        self.close()
+        _tell(message)
+
+    def begin(self, title: str) -> None:
+        self._title = title
+        self._pace = Pace(REDRAW_SECONDS if self._redraws else LOG_SECONDS, at_once=False)
+        self._write(title)
+
+    def update(self, recording: Recording, standing: Standing) -> None:
+        if self._pace.due:
+            with self._pace.drawing():
+                steps = text.steps_taken(recording)
+                parts = [text.placement_of(recording) if recording.ranks else "starting"]
+                parts += [f"step {steps:,}"] * bool(steps) + standing.waits[:1]
+                self._write(f"{self._title}: {', '.join(parts)}")
+
+    def _write(self, line: str) -> None:
+        if not self._redraws:
+            _tell(line)
+            return
+        # A line that wrapped could not be redrawn.
+        line = " ".join(printable(line).split())[: shutil.get_terminal_size().columns - 1]
+        print(f"\r{line:{self._width}}", end="", file=sys.stderr, flush=True)
+        self._width = len(line)
+
+    def interrupted(self, findings: list[Finding]) -> None:
+        self.say("\n".join(map(str, findings)))
+
+    def close(self) -> None:
+        if self._width:
+            print(f"\r{'':{self._width}}\r", end="", file=sys.stderr, flush=True)
+            self._width = 0
+
+
+def _tell(message: str) -> None:
+    print(printable(message), file=sys.stderr, flush=True)

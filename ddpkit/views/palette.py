@@ -8,3 +8,9 @@ INK, MUTED, FAINT = "#222222", "#6b6b6b", "#e4e4e4"
 
 def rank_colour(rank: int) -> str:
     return RANK_COLOURS[rank % len(RANK_COLOURS)]
+
+
+def side_style(side: int) -> dict[str, str]:
+    """For whole runs drawn over each other. No rank has these colours."""
+    looks = ((INK, "o", "-"), ("#d55e00", "x", "--"), ("#8e44ad", "+", "-."), (MUTED, "1", ":"))
+    return dict(zip(("color", "marker", "linestyle"), looks[side % len(looks)]))

@@ -7,13 +7,14 @@ from typing import Any
 from matplotlib.figure import Figure
 from PIL import Image
 
+from ..records.printable import printable
 from .palette import FAINT, MUTED, rank_colour
 
 MARKERS = ("o", "s", "^", "D", "v", "P", "X")
 LINESTYLES = ("-", "--", "-.", ":")
 SCREEN_DPI = 88
 SHARPNESS = 1.5  # pixels drawn for each pixel shown
-PNG_COLOURS = 64  # a palette makes the file a third of the size, and notebooks keep their outputs
+PNG_COLOURS = 160  # a palette makes the file a third of the size, and notebooks keep their outputs
 
 
 class Picture(Figure):
@@ -35,9 +36,15 @@ class Picture(Figure):
     def _repr_png_(self) -> tuple[bytes, dict[str, int]]:
         return self.png(), {"width": self.shown_width}
 
-    def __repr__(self) -> str:
+    @property
+    def caption(self) -> str:
         titles = [self.get_suptitle()] if self.get_suptitle() else [axes.get_title() for axes in self.axes]
-        return f"<Figure: {'; '.join(filter(None, titles)) or 'untitled'}>"
+        return "; ".join(filter(None, titles)).replace(r"\$", "$") or "untitled"
+
+    def __repr__(self) -> str:
+        return f"<Figure: {self.caption}>"
+
+    __str__ = __repr__
 
 
 def new_figure(
@@ -63,3 +70,16 @@ def rank_style(rank: int) -> dict[str, Any]:
         "marker": MARKERS[rank % len(MARKERS)],
         "linestyle": LINESTYLES[rank % len(LINESTYLES)],
     }
+
+
+def literal(name: object, most: int = 60) -> str:
+    """A name that came from a job, shortened to fit, and never read as mathtext."""
+    text = " ".join(printable(str(name)).split())
+    text = text if len(text) <= most else f"{text[: most // 2 - 1]}…{text[-(most // 2) :]}"
+    return text.replace("$", r"\$")
+
+
+def say_instead(axes: Any, message: str) -> None:
+    """Where there is nothing to draw, say why."""
+    axes.text(0.5, 0.5, message, ha="center", va="center", color=MUTED, transform=axes.transAxes)
+    axes.set(xticks=[], yticks=[])

@@ -1,25 +1,59 @@
-"""Plain-text summaries, for terminals and as a notebook's fallback."""
+"""Plain-text summaries, for terminals and as a notebook's fallback. The HTML uses the same words."""
 
-from typing import Any
-
-from ..records.finding import Finding, count
+from ..diagnosis.differences import Difference
+from ..records.finding import Finding, count, errors_in
+from ..records.printable import printable
 from ..records.recording import Recording
 
 OUTCOMES = {"step-limit": "stopped at the step limit", "timed-out": "timed out"}
+UNWATCHED = {"off": "nothing was watched", "collectives": "only collectives were watched"}
+
+
+def outcome_of(recording: Recording) -> str:
+    outcome = str(recording.info.get("outcome"))
+    return OUTCOMES.get(outcome, outcome)
+
+
+def placement_of(recording: Recording) -> str:
+    placement = recording.info.get("placement") or recording.backend or "no process group"
+    return f"{count(recording.world_size, 'rank')}, {placement}"
+
+
+def steps_taken(recording: Recording) -> int:
+    return max((process.steps for process in recording.ranks.values()), default=0)
 
 
 def run_title(recording: Recording) -> str:
     info = recording.info
-    placement = info.get("placement") or recording.backend or "no process group"
-    outcome = OUTCOMES.get(info.get("outcome", ""), info.get("outcome"))
     took = f" after {info['seconds']:.1f} s" if "seconds" in info else ""
-    return f"{info.get('target', 'job')}: {count(recording.world_size, 'rank')}, {placement}, {outcome}{took}"
+    return printable(f"{info.get('target', 'job')}: {placement_of(recording)}, {outcome_of(recording)}{took}")
+
+
+def tally(findings: list[Finding]) -> str:
+    """'1 error and 2 notes'; empty when there is neither."""
+    errors = len(errors_in(findings))
+    numbers = {"error": errors, "note": len(findings) - errors}
+    return " and ".join(count(number, noun) for noun, number in numbers.items() if number)
+
+
+def run_verdict(recording: Recording, findings: list[Finding]) -> str:
+    """What was found and in how much, or why that says little."""
+    if unwatched := UNWATCHED.get(recording.info.get("watch", "")):
+        return f"{tally(findings) or 'no finding'}; {unwatched}"
+    calls = max((len(process.calls) for process in recording.ranks.values()), default=0)
+    steps = f"{count(steps_taken(recording), 'optimizer step')} and " * bool(steps_taken(recording))
+    return f"{tally(findings) or 'no fault found'} in {steps}{count(calls, 'distributed call')}"
 
 
 def run_summary(recording: Recording, findings: list[Finding]) -> str:
     return "\n".join([run_title(recording), *map(str, findings)])
 
 
-def comparison_summary(difference: Any, findings: list[Finding]) -> str:
-    verdict = f"the runs differ {difference}" if difference else "the runs are bit-identical"
-    return "\n".join([verdict, *map(str, findings)])
+def comparison_verdict(difference: Difference | None) -> str:
+    return printable(f"the runs differ {difference}") if difference else "the runs are bit-identical"
+
+
+def comparison_summary(difference: Difference | None, findings: list[Finding]) -> str:
+    verdict = comparison_verdict(difference)
+    said = any(finding.headline == verdict for finding in findings)
+    return "\n".join([verdict] * (not said) + [*map(str, findings)])

@@ -1,0 +1,115 @@
+"""What was logged, by step: the ranks of one run, or several runs over each other."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from matplotlib.ticker import MaxNLocator
+
+from ..records.recording import Recording
+from .palette import side_style
+from .style import Picture, literal, new_figure, rank_style, say_instead
+
+MOST_METRICS = 3
+MOST_OVERLAID = 2
+MOST_RANKS = 8
+MOST_POINTS = 2000
+MARKERS_A_LINE = 8
+LARGEST = 1e300  # beyond this, matplotlib's own arithmetic overflows
+
+Curve = dict[int, float]  # by step
+Metrics = dict[str, dict[int, Curve]]  # by name, then rank
+
+
+def metrics_of(recording: Recording) -> Metrics:
+    metrics: Metrics = {}
+    for rank, process in recording.ranks.items():
+        for event in process.events["log"]:
+            for name, value in event["values"].items():
+                if isinstance(value, int | float):
+                    number = float(value) if abs(value) < LARGEST else math.nan
+                    metrics.setdefault(name, {}).setdefault(rank, {})[event["row"]] = number
+    return metrics
+
+
+def by_rank(recording: Recording) -> Picture | None:
+    """None when nothing was logged more than once, so that there is no curve."""
+    metrics = metrics_of(recording)
+    names = [name for name, ranks in metrics.items() if any(len(curve) > 1 for curve in ranks.values())]
+    if not names:
+        return None
+    columns = min(len(names), MOST_METRICS)
+    figure, axes = new_figure(1, columns, (min(9.6, 2.2 + 3.4 * columns), 2.4), squeeze=False)
+    for one, name in zip(axes[0], names):
+        shown = list(metrics[name].items())[:MOST_RANKS]
+        for rank, curve in shown:
+            _draw(one, curve, rank, label=f"rank {rank}", **rank_style(rank))
+        _label(one, f"{literal(name, 24)} on each rank", literal(name, 24))
+        one.legend(fontsize=8, frameon=False, ncols=1 + len(shown) // 5)
+    if left_out := names[MOST_METRICS:]:
+        figure.supxlabel(f"also in run.metrics: {literal(', '.join(left_out), 100)}", fontsize=8)
+    return figure
+
+
+def overlaid(sides: Mapping[str, Sequence[Recording]]) -> Picture | None:
+    """Each side's runs in its own style, and beside them the gaps, which are often too small to see."""
+    logged = {side: [metrics_of(run) for run in runs] for side, runs in sides.items()}
+    names = list(dict.fromkeys(name for runs in logged.values() for run in runs for name in run))
+    if not names:
+        return None
+    rows = min(len(names), MOST_OVERLAID)
+    figure, axes = new_figure(rows, 2, (9.6, 0.4 + 2.0 * rows), squeeze=False)
+    for (left, right), name in zip(axes, names):
+        rank = min(rank for runs in logged.values() for run in runs for rank in run.get(name, ()))
+        curves = {side: [run.get(name, {}).get(rank, {}) for run in runs] for side, runs in logged.items()}
+        for number, (side, repeats) in enumerate(curves.items()):
+            label = side + f" ({len(repeats)} runs)" * (len(repeats) > 1)
+            for repeat, curve in enumerate(repeats):
+                faded = {"alpha": 0.45} if repeat else {"label": label}
+                _draw(left, curve, number, **side_style(number), **faded)
+        _label(left, f"{literal(name, 24)} on rank {rank}", literal(name, 24))
+        left.legend(fontsize=8, frameon=False)
+        _draw_gaps(right, curves, literal(name, 24))
+    return figure
+
+
+def _draw_gaps(axes: Any, curves: dict[str, list[Curve]], name: str) -> None:
+    pairs = [
+        (f"{side} against its repeats", repeats[0], other, side_style(number))
+        for number, (side, repeats) in enumerate(curves.items())
+        for other in repeats[1:]
+    ]
+    firsts = [(side, repeats[0]) for side, repeats in curves.items() if repeats]
+    if len(firsts) == 2:
+        (a, ours), (b, theirs) = firsts
+        pairs.insert(0, (f"{a} against {b}", ours, theirs, side_style(2)))
+    labels: set[str] = set()
+    for label, ours, theirs, style in pairs:
+        gaps = {step: abs(value - theirs[step]) for step, value in ours.items() if step in theirs}
+        if any(gap > 0 for gap in gaps.values()):
+            visible = {step: gap or math.nan for step, gap in gaps.items()}  # a log scale has no zero
+            _draw(axes, visible, len(labels), label=None if label in labels else label, **style)
+            labels.add(label)
+    _label(axes, f"gap in {name} between runs", "absolute difference")
+    if labels:
+        axes.set_yscale("log")
+        axes.tick_params(which="minor", labelsize=8)
+        axes.legend(fontsize=8, frameon=False)
+    else:
+        shared = any(ours.keys() & theirs.keys() for _, ours, theirs, _ in pairs)
+        say_instead(axes, "no gap at any step they share" if shared else "no second run to set against it")
+
+
+def _draw(axes: Any, curve: Curve, number: int, **style: Any) -> None:
+    steps = sorted(curve)[:: 1 + len(curve) // MOST_POINTS]
+    every = max(1, len(steps) // MARKERS_A_LINE)
+    # Staggered markers keep both lines in sight where they coincide, as replicas' should.
+    marks = number * max(1, every // 3) % every, every
+    axes.plot(steps, [curve[step] for step in steps], linewidth=1.3, markersize=4, markevery=marks, **style)
+
+
+def _label(axes: Any, title: str, quantity: str) -> None:
+    axes.set_title(title, fontsize=10)
+    axes.set_xlabel("step", fontsize=9)
+    axes.set_ylabel(quantity, fontsize=9)
+    axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1))

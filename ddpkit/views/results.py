@@ -1,0 +1,35 @@
+"""A finished run, comparison or check as a notebook shows it: a verdict, the findings and one figure."""
+
+from ..diagnosis.differences import Difference
+from ..records.finding import Finding, errors_in
+from ..records.recording import Recording
+from . import curves, maps, markup, text
+
+
+def tone_of(recording: Recording, findings: list[Finding]) -> str:
+    whole = (
+        recording.info.get("outcome") in ("finished", "step-limit") and recording.info.get("watch") != "off"
+    )
+    return "faulty" if errors_in(findings) else "ok" if whole else "inconclusive"
+
+
+def run_html(recording: Recording, findings: list[Finding]) -> str:
+    headline = f"{recording.info.get('target', 'job')} {text.outcome_of(recording)}: "
+    headline += text.run_verdict(recording, findings)
+    tone, figure = tone_of(recording, findings), curves.by_rank(recording)
+    return markup.render("result", findings, tone, headline, text.placement_of(recording), figure)
+
+
+def comparison_html(
+    a: Recording, b: Recording, difference: Difference | None, findings: list[Finding]
+) -> str:
+    if difference is None:
+        return markup.render("result", findings, "ok", text.comparison_verdict(None))
+    trained = text.steps_taken(a) and text.steps_taken(b)
+    figure = maps.between_runs(a, b, difference) if trained else curves.overlaid({"a": [a], "b": [b]})
+    return markup.render("result", findings, "differs", "the runs differ", figure=figure)
+
+
+def check_html(verdict: str, summary: str, findings: list[Finding], repeats: list[Recording]) -> str:
+    figure = curves.overlaid({"the job": repeats}) if len(repeats) > 1 else curves.by_rank(repeats[0])
+    return markup.render("result", findings, verdict, summary, text.placement_of(repeats[0]), figure)
