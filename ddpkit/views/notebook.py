@@ -20,6 +20,11 @@ def is_attended() -> bool:
     return bool(request.get("content", {}).get("allow_stdin"))
 
 
+def current_cell() -> int | None:
+    """The execution count, which tells one run of a cell from the next."""
+    return getattr(kernel_shell(), "execution_count", None)
+
+
 def show_findings_as_html() -> None:
     """A Finding is plain data and knows nothing of views, so its HTML is registered from here."""
     if shell := kernel_shell():
