@@ -2,23 +2,22 @@
 
 import argparse
 import json
-import os
-import shutil
 import signal
 import sys
 from pathlib import Path
 from typing import Any
 
 from .checking import DEFAULT_STEPS, investigate, prepare
+from .course.commands import add_course_commands, with_lab_arguments
 from .diagnosing import diagnose_folders
 from .records import store
 from .records.errors import BadInput
-from .verdicts import BAD_USAGE, EXIT_STATUS, Report
+from .verdicts import BAD_USAGE, EXIT_STATUS, Report, check_writable
 from .views.live import check_view
 
 
 def main(argv: list[str] | None = None) -> int:
-    options = _parser().parse_args(argv)
+    options = _parser().parse_args(with_lab_arguments(sys.argv[1:] if argv is None else argv))
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         return int(options.command(options))
@@ -43,10 +42,15 @@ def _parser() -> argparse.ArgumentParser:
         return subparser
 
     _add_check_options(add("check", _check, "run a script unmodified and diagnose it"))
+    report = add("report", _report, "check a script, and write the evidence as one web page")
+    report.add_argument("-o", "--output", type=Path, required=True, metavar="FILE.html", help="the page")
+    report.add_argument("--world-sizes", metavar="2,4", help="check it with each of these numbers of ranks")
+    _add_check_options(report)
     diagnose = add("diagnose", _diagnose, "diagnose a recorded or saved run, or compare two")
     diagnose.add_argument("--json", type=Path, metavar="FILE", help="also write the findings as JSON")
     diagnose.add_argument("folder", type=Path, metavar="DIR")
     diagnose.add_argument("other", type=Path, metavar="OTHER_DIR", nargs="?")
+    add_course_commands(add)
     return parser
 
 
@@ -93,33 +97,25 @@ def _check(options: argparse.Namespace) -> int:
     launching = {"world_size": options.nproc_per_node, "timeout": options.timeout, "cold": options.cold}
     job = prepare(target, options.repeats, options.steps, options.on_cpu, {"args": options.args, **launching})
     check_writable(options.json, options.script)
-    earlier = store.numbered_runs(options.save) if options.save else []
+    if options.save:
+        store.numbered_runs(options.save)  # refuses a folder that it could not save to
     with check_view() as view:
         report = investigate(job, options.repeats, view)
     status = _publish(report, options.json)
     if options.save:
-        for number, run in enumerate(report.runs, 1):
-            run.save(options.save / str(number))
-        for stale in (path for path in earlier if int(path.name) > len(report.runs)):
-            shutil.rmtree(stale)
+        report.save_runs(options.save)
     return status
+
+
+def _report(options: argparse.Namespace) -> int:
+    from .executing import plan_from, write_report
+
+    return write_report(plan_from(options), options.output)
 
 
 def _diagnose(options: argparse.Namespace) -> int:
     check_writable(options.json)
     return _publish(diagnose_folders(options.folder, options.other), options.json)
-
-
-def check_writable(file: Path | None, script: str = "") -> None:
-    """Refuse before the job runs, so that its result is not lost afterwards."""
-    if file is None:
-        return
-    if file.is_dir() or not file.parent.is_dir() or not os.access(file.parent, os.W_OK):
-        raise BadInput(
-            f"cannot write {file}: {'it is a folder' if file.is_dir() else 'its folder is missing or read-only'}"
-        )
-    if file.suffix == ".py" or file.resolve() == Path(script).resolve():
-        raise BadInput(f"will not write over the script {file}; name a file for the output")
 
 
 def _publish(report: Report, json_file: Path | None) -> int:

@@ -133,7 +133,9 @@ class LivePanel(Panel):
     def __init__(self, experiment: Experiment) -> None:
         super().__init__(experiment)
         self._stop, self._curve_pace = threading.Event(), Pace(CURVE_SECONDS)
-        self._busy = threading.Lock()  # held from a click until its results are on show
+        self._idle = threading.Event()  # clear from a click until its results are on show
+        self._idle.set()
+        self._switching = threading.Lock()  # keeps the buttons in step with that
         self._board = Board(experiment.controls, self._run, self._run_again, self._stop.set)
         self._bundle |= self._board.reference
         self._screen.show(self._bundle)
@@ -142,8 +144,8 @@ class LivePanel(Panel):
     @property
     def runs(self) -> dict[str, list[Run]]:
         """As on show, under "A" and "B". It waits for a comparison under way, so that Run All works."""
-        with self._busy:
-            return self._experiment.runs
+        self._idle.wait()
+        return self._experiment.runs
 
     def _run(self) -> None:
         self._start(afresh=True)
@@ -152,8 +154,10 @@ class LivePanel(Panel):
         self._start(afresh=False)
 
     def _start(self, afresh: bool) -> None:
-        # Disabling the button is not enough: a second click may already be on its way.
-        if self._busy.acquire(blocking=False):
+        with self._switching:
+            if not self._idle.is_set():  # disabling the button is not enough: a click may be on its way
+                return
+            self._idle.clear()
             self._stop.clear()
             self._board.set_state(busy=True, repeatable=None)
             positions = self._board.positions() if afresh else None
@@ -175,8 +179,9 @@ class LivePanel(Panel):
             message = printable(str(error) if isinstance(error, BadInput) else repr(error))
             board.outcome.value = markup.render("result", [], "faulty", "could not run", message)
         finally:
-            board.set_state(busy=False, repeatable=repeatable)
-            self._busy.release()
+            with self._switching:
+                board.set_state(busy=False, repeatable=repeatable)
+                self._idle.set()
 
     def _show_progress(self, side: sides.Side, recording: Recording, standing: Standing) -> None:
         if self._pace.due:

@@ -1,8 +1,13 @@
 """The outcome of a check or a diagnosis, as Python, JSON and an exit status."""
 
+import os
+import shutil
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
+from .records import store
+from .records.errors import BadInput
 from .records.finding import Finding, count, errors_in
 from .run import Run
 
@@ -63,6 +68,14 @@ class Report:
             },
         }
 
+    def save_runs(self, folder: Path) -> None:
+        """Save them as 1, 2, ..., in place of those that an earlier check saved there."""
+        earlier = store.numbered_runs(folder)
+        for number, run in enumerate(self.runs, 1):
+            run.save(folder / str(number))
+        for stale in (path for path in earlier if int(path.name) > len(self.runs)):
+            shutil.rmtree(stale)
+
     def __repr__(self) -> str:
         return "\n\n".join([*map(str, self.findings), self.summary])
 
@@ -71,3 +84,14 @@ class Report:
 
         repeats = [run._recording for run in self.runs[: self.coverage["runs"]]]
         return check_html(self.verdict, self.summary, self.findings, repeats)
+
+
+def check_writable(file: Path | None, script: str = "") -> None:
+    """Refuse before the job runs, so that its result is not lost afterwards."""
+    if file is None:
+        return
+    if file.is_dir() or not file.parent.is_dir() or not os.access(file.parent, os.W_OK):
+        reason = "it is a folder" if file.is_dir() else "its folder is missing or read-only"
+        raise BadInput(f"cannot write {file}: {reason}")
+    if file.suffix == ".py" or file.resolve() == Path(script).resolve():
+        raise BadInput(f"will not write over the script {file}; name a file for the output")

@@ -1,6 +1,7 @@
 """What was logged, by step: the ranks of one run, or several runs over each other."""
 
 import math
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -15,6 +16,8 @@ MOST_OVERLAID = 2
 MOST_RANKS = 8
 MOST_POINTS = 2000
 MARKERS_A_LINE = 8
+MOST_PRINTED_BYTES = 1 << 20
+NAMED_DECIMAL = re.compile(r"\b([A-Za-z][\w/]{0,30})[ :=]{1,3}(-?\d{1,20}\.\d+(?:[eE][-+]?\d\d?)?)(?![.\d])")
 LARGEST = 1e300  # beyond this, matplotlib's own arithmetic overflows
 
 Curve = dict[int, float]  # by step
@@ -30,6 +33,23 @@ def metrics_of(recording: Recording) -> Metrics:
                     number = float(value) if abs(value) < LARGEST else math.nan
                     metrics.setdefault(name, {}).setdefault(rank, {})[event["row"]] = number
     return metrics
+
+
+def printed_metrics(recording: Recording) -> Metrics:
+    """An unmodified script logs nothing, but most print lines such as `loss 0.31`."""
+    metrics: Metrics = {}
+    for rank, process in recording.ranks.items():
+        printed = process.output.read(0, MOST_PRINTED_BYTES).decode(errors="replace")
+        for name, number in NAMED_DECIMAL.findall(printed):
+            curve = metrics.setdefault(f"printed {name}", {}).setdefault(rank, {})
+            curve[len(curve) + 1] = float(number)
+    return dict(sorted(metrics.items(), key=lambda item: "loss" not in item[0].lower()))
+
+
+def of_repeats(runs: Sequence[Recording]) -> Picture | None:
+    """The first run under the later ones: what they logged, or else what they printed."""
+    sides = {"run 1": runs[:1], "run 2" if len(runs) == 2 else "later": runs[1:]}
+    return overlaid(sides) or overlaid(sides, printed=True)
 
 
 def by_rank(recording: Recording) -> Picture | None:
@@ -51,9 +71,10 @@ def by_rank(recording: Recording) -> Picture | None:
     return figure
 
 
-def overlaid(sides: Mapping[str, Sequence[Recording]]) -> Picture | None:
+def overlaid(sides: Mapping[str, Sequence[Recording]], printed: bool = False) -> Picture | None:
     """Each side's runs in its own style, and beside them the gaps, which are often too small to see."""
-    logged = {side: [metrics_of(run) for run in runs] for side, runs in sides.items()}
+    read = printed_metrics if printed else metrics_of
+    logged = {side: [read(run) for run in runs] for side, runs in sides.items()}
     names = list(dict.fromkeys(name for runs in logged.values() for run in runs for name in run))
     if not names:
         return None
@@ -70,6 +91,8 @@ def overlaid(sides: Mapping[str, Sequence[Recording]]) -> Picture | None:
         _label(left, f"{literal(name, 24)} on rank {rank}", literal(name, 24))
         left.legend(fontsize=8, frameon=False)
         _draw_gaps(right, curves, literal(name, 24))
+        for one in (left, right) if printed else ():
+            one.set_xlabel("times printed", fontsize=9)
     return figure
 
 

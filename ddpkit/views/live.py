@@ -163,7 +163,7 @@ class TerminalCheck:
         if self._pace.due:
             with self._pace.drawing():
                 steps = text.steps_taken(recording)
-                parts = [text.placement_of(recording) if recording.ranks else "starting"]
+                parts = [text.placement_of(recording)]
                 parts += [f"step {steps:,}"] * bool(steps) + standing.waits[:1]
                 self._write(f"{self._title}: {', '.join(parts)}")
 

@@ -4,6 +4,7 @@ from ..diagnosis.differences import Difference
 from ..records.finding import Finding, errors_in
 from ..records.recording import Recording
 from . import curves, maps, markup, text
+from .checklist import RUNS_DIFFER
 
 
 def tone_of(recording: Recording, findings: list[Finding]) -> str:
@@ -31,5 +32,6 @@ def comparison_html(
 
 
 def check_html(verdict: str, summary: str, findings: list[Finding], repeats: list[Recording]) -> str:
-    figure = curves.overlaid({"the job": repeats}) if len(repeats) > 1 else curves.by_rank(repeats[0])
+    differ = any(finding.kind in RUNS_DIFFER for finding in findings)
+    figure = curves.of_repeats(repeats) if differ else curves.by_rank(repeats[0])
     return markup.render("result", findings, verdict, summary, text.placement_of(repeats[0]), figure)

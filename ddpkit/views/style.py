@@ -5,6 +5,7 @@ import warnings
 from typing import Any
 
 from matplotlib.figure import Figure
+from matplotlib.layout_engine import ConstrainedLayoutEngine
 from PIL import Image
 
 from ..records.printable import printable
@@ -12,6 +13,7 @@ from .palette import FAINT, MUTED, rank_colour
 
 MARKERS = ("o", "s", "^", "D", "v", "P", "X")
 LINESTYLES = ("-", "--", "-.", ":")
+MARGIN = 0.07  # inches; on a dark page the edge of the figure shows
 SCREEN_DPI = 88
 SHARPNESS = 1.5  # pixels drawn for each pixel shown
 PNG_COLOURS = 160  # a palette makes the file a third of the size, and notebooks keep their outputs
@@ -52,7 +54,9 @@ def new_figure(
 ) -> tuple[Picture, Any]:
     """A figure of `size` inches and its axes, as from `plt.subplots`, whose options it takes too."""
     size = size or (min(9.6, 3.0 + 3.4 * columns), 0.6 + 2.3 * rows)
-    figure = Picture(figsize=size, layout="constrained", facecolor="white")
+    figure = Picture(
+        figsize=size, layout=ConstrainedLayoutEngine(w_pad=MARGIN, h_pad=MARGIN), facecolor="white"
+    )
     axes = figure.subplots(rows, columns, **options)
     for one in figure.axes:
         one.set_facecolor("white")

@@ -15,6 +15,8 @@ def outcome_of(recording: Recording) -> str:
 
 
 def placement_of(recording: Recording) -> str:
+    if not recording.world_size:
+        return "no rank started"
     placement = recording.info.get("placement") or recording.backend or "no process group"
     return f"{count(recording.world_size, 'rank')}, {placement}"
 

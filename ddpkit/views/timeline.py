@@ -3,13 +3,16 @@
 import textwrap
 from collections import defaultdict
 from itertools import pairwise
+from pathlib import Path
 from typing import Any
 
 from matplotlib.patches import Patch, Rectangle
 
+from ..diagnosis.failures import culprits
 from ..diagnosis.matching import POINT_TO_POINT
 from ..records.events import Call
 from ..records.finding import count, name_ranks
+from ..records.process import Process
 from ..records.recording import Recording
 from .lanes import Box, Layout, lay_out
 from .palette import BAD, FAINT, INK, MUTED, UNSURE, rank_colour
@@ -43,7 +46,7 @@ def timeline(recording: Recording) -> Picture:
         return figure
     x_of = {column: x for x, column in enumerate(layout.columns) if column is not None}
     boxes = [box for lane in layout.lanes for box in lane.boxes if box.column in x_of]
-    _draw_lanes(axes, layout, x_of)
+    _draw_lanes(axes, layout, x_of, culprits(recording.ranks))
     meetings: dict[Any, list[Box]] = defaultdict(list)
     for box in boxes:
         meetings[box.meeting].append(box)
@@ -66,15 +69,16 @@ def _title(recording: Recording, layout: Layout) -> str:
     story = "the calls pair up until a rank is left waiting" if "waits" in states else story
     story = "the calls pair up until they clash" if "clashes" in states else story
     hidden = f" ({count(len(layout.hidden_ranks), 'more rank')} not shown)" * bool(layout.hidden_ranks)
-    return f"{literal(recording.info.get('target', 'job'), 30)}: {story}{hidden}"
+    return f"{literal(Path(recording.info.get('target', 'job')).name, 30)}: {story}{hidden}"
 
 
-def _draw_lanes(axes: Any, layout: Layout, x_of: dict[int, int]) -> None:
+def _draw_lanes(axes: Any, layout: Layout, x_of: dict[int, int], to_blame: list[Process]) -> None:
     right = len(layout.columns)
     for y, lane in enumerate(layout.lanes):
         end = x_of.get(lane.boxes[-1].column, right - 1) if lane.boxes else -1
         axes.plot([-0.6, end + 0.6], [y, y], color=rank_colour(lane.ranks[0]), linewidth=2, zorder=1)
         state = OUTCOMES.get(lane.process.state, lane.process.state)
+        state = "lost its peer" if state == "failed" and lane.process not in to_blame else state
         look = {"color": BAD, "weight": "bold"} if state == "failed" else {"color": MUTED}
         axes.text(end + 0.66, y, textwrap.fill(state, 11), va="center", fontsize=8, **look)
     for x, column in enumerate(layout.columns):
@@ -105,7 +109,9 @@ def _draw_links(axes: Any, together: list[Box], x_of: dict[int, int]) -> None:
 
 
 def _draw_box(axes: Any, box: Box, x: int, rank: int, clashing: list[Call]) -> None:
-    look = LOOKS[box.state] | ({"edgecolor": rank_colour(rank)} if box.state == "paired" else {})
+    look = dict(LOOKS[box.state])
+    if box.state == "paired":
+        look["edgecolor"] = rank_colour(rank)
     axes.add_patch(Rectangle((x - WIDTH / 2, box.lane - HEIGHT / 2), WIDTH, HEIGHT, zorder=3, **look))
     call = box.call
     name = call.api or call.op

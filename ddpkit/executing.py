@@ -1,0 +1,127 @@
+"""`ddpkit report`: run notebooks/report.ipynb with papermill, in the interpreter that runs us."""
+
+import argparse
+import dataclasses
+import json
+import logging
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterator
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from .course.files import NOTEBOOKS
+from .course.parameters import list_of, whole
+from .launching.job import MOST_RANKS
+from .records.errors import BadInput
+from .records.printable import printable
+from .reporting import Plan
+from .verdicts import EXIT_STATUS
+
+
+def plan_from(options: argparse.Namespace) -> Plan:
+    sizes = None if options.nproc_per_node is None else [options.nproc_per_node]
+    if options.world_sizes is not None:
+        if sizes:
+            raise BadInput("give --world-sizes or --nproc-per-node, not both")
+        try:
+            sizes = list_of(whole(1, MOST_RANKS))(options.world_sizes)
+        except ValueError as expected:
+            raise BadInput(f"--world-sizes must be {expected}, not {options.world_sizes!r}") from None
+    return Plan(
+        script=f"-m {options.script}" if options.module else options.script,
+        world_sizes=sizes,
+        save=options.save and str(options.save),
+        html_file=None,
+        json_file=options.json and str(options.json),
+        **{
+            name: getattr(options, name) for name in ("args", "repeats", "steps", "timeout", "on_cpu", "cold")
+        },
+    )
+
+
+def write_report(plan: Plan, html_file: Path) -> int:
+    """Leave the page, the JSON and the executed notebook side by side. Return `check`'s exit status."""
+    if html_file.suffix not in (".html", ".htm"):
+        raise BadInput(f"the report is a web page, so its name must end in .html, not {html_file}")
+    notebook, json_file = _beside(html_file, ".ipynb"), Path(plan.json_file or _beside(html_file, ".json"))
+    plan = dataclasses.replace(plan, html_file=str(html_file), json_file=str(json_file))
+    sizes = len(plan.jobs())
+    if plan.repeats * sizes > 1:
+        warning = (
+            f"{plan.script} will run {plan.repeats * sizes} times, and more if the runs differ, with all its "
+            "side effects, such as checkpoints. To run it once for each world size, pass --repeats 1."
+        )
+        print(printable(warning), file=sys.stderr)
+    if failure := _execute(dataclasses.asdict(plan), notebook):
+        print(printable(f"ddpkit: no report was written: {failure}; see {notebook}"), file=sys.stderr)
+        return EXIT_STATUS["inconclusive"]
+    written = json.loads(json_file.read_bytes())
+    for checked in written["world_sizes"]:
+        for finding in checked["findings"]:
+            print(printable(f"{finding['severity']}[{finding['kind']}]: {finding['headline']}"))
+        print(checked["summary"])
+    print(f"wrote {html_file}, {json_file} and {notebook}")
+    return EXIT_STATUS[written["verdict"]]
+
+
+def _beside(html_file: Path, suffix: str) -> Path:
+    """The user did not name this file, so only what an earlier report left there may be replaced."""
+
+    def names() -> Iterator[Path]:
+        yield html_file.with_suffix(suffix)
+        yield from (html_file.with_suffix(f".{number}{suffix}") for number in count(2))
+
+    return next(path for path in names() if not path.exists() or _is_from_a_report(path))
+
+
+def _is_from_a_report(path: Path) -> bool:
+    try:
+        content = json.loads(path.read_bytes())
+        if path.suffix == ".ipynb":
+            return "html_file" in content["metadata"]["papermill"]["parameters"]
+        return "world_sizes" in content and content["command"].startswith("ddpkit report")
+    except (OSError, ValueError, LookupError, TypeError, AttributeError):
+        return False
+
+
+def _execute(parameters: dict[str, Any], executed: Path) -> str:
+    """Return why the notebook did not reach its end, or nothing."""
+    try:
+        import papermill
+        from jupyter_client.kernelspec import KernelSpecManager
+        from jupyter_client.manager import AsyncKernelManager
+        from nbclient.exceptions import DeadKernelError
+    except ImportError as error:
+        raise BadInput(f"report needs {error.name}; install it with: pip install 'ddpkit[lab]'") from None
+
+    class OwnInterpreter(AsyncKernelManager):
+        def __init__(self, **options: Any) -> None:
+            # With no folder to find kernels in, "python3" is ipykernel's own, which is sys.executable.
+            kernels = KernelSpecManager(kernel_dirs=[])
+            super().__init__(kernel_spec_manager=kernels, transport="ipc", ip=f"{sockets}/kernel", **options)
+
+    def verbatim(path: Path) -> str:  # papermill fills in {names} in its paths
+        return str(path.absolute()).replace("{", "{{").replace("}", "}}")
+
+    logging.getLogger("papermill").setLevel(logging.ERROR)
+    sockets = tempfile.mkdtemp(prefix="ddpkit-")  # private, where a TCP port would be open to other users
+    try:
+        papermill.execute_notebook(
+            verbatim(NOTEBOOKS / "report.ipynb"),
+            verbatim(executed),
+            parameters,
+            kernel_name="python3",
+            kernel_manager_class=OwnInterpreter,
+            start_timeout=600,
+            progress_bar={"desc": "report", "leave": False},
+        )
+    except papermill.PapermillExecutionError as error:
+        return f"{error.ename}: {error.evalue}"
+    except DeadKernelError:
+        return "the notebook's kernel was ended"
+    finally:
+        shutil.rmtree(sockets, ignore_errors=True)
+    return ""

@@ -1,0 +1,78 @@
+"""The reproducibility report as HTML: a section for each world size, between the verdict and the setting."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ..diagnosis.differences import first_difference
+from ..records.finding import Finding, count
+from ..records.recording import Recording
+from . import curves, maps, markup, text
+from .checklist import Row
+from .style import Picture
+from .timeline import timeline
+
+HEADLINES = {
+    "ok": "no fault was found",
+    "faulty": "a fault was found",
+    "inconclusive": "the check was inconclusive",
+}
+
+
+@dataclass
+class Section:
+    """One check. `repeats` are the runs of the job as it is, without those that tried a remedy."""
+
+    verdict: str
+    summary: str
+    rows: list[Row]
+    findings: list[Finding]
+    repeats: list[Recording]
+
+    @property
+    def title(self) -> str:
+        ranks = self.repeats[0].world_size
+        return count(ranks, "rank") if ranks else "no ranks"
+
+    def figures(self) -> list[Picture]:
+        kinds, last = {finding.kind for finding in self.findings}, self.repeats[-1]
+        whole = [run for run in self.repeats if run.info["outcome"] in ("finished", "step-limit")]
+        figures = [curves.of_repeats(self.repeats)]
+        if len(whole) > 1 and text.steps_taken(whole[0]):
+            pairs = [(other, first_difference(whole[0], other)) for other in whole[1:]]
+            figures.append(maps.between_runs(whole[0], *next((p for p in pairs if p[1]), pairs[0])))
+        if "replica-drift" in kinds:
+            figures.append(maps.between_replicas(self.repeats[0]))
+        if last.ranks and kinds & {"collective-mismatch", "rank-failed", "timed-out"}:
+            figures.append(timeline(last))
+        return [figure for figure in figures if figure]
+
+    def environment(self) -> dict[str, Any]:
+        first = self.repeats[0]
+        values = first.environment
+        variables = values.pop("variables", {})
+        gpu = None if first.info.get("rehearsal") else values.pop("gpu", None)
+        flags = next(iter(first.ranks.values())).flags if first.ranks else {}
+        device = gpu or "the CPU" + ", standing in for CUDA" * bool(first.info.get("rehearsal"))
+        return {"device": device, "backend": first.backend or None, **values, **flags, **variables}
+
+
+def body(verdict: str, sections: list[Section], source: dict[str, Any], command: str) -> str:
+    settings = [section.environment() for section in sections]
+    environment = {name: "none" if value is None else value for name, value in source.items()}
+    for name in dict.fromkeys(name for values in settings for name in values):
+        each = ["none" if values.get(name) is None else str(values[name]) for values in settings]
+        apart = "; ".join(f"{value} with {section.title}" for value, section in zip(each, sections))
+        environment[name] = each[0] if len(set(each)) == 1 else apart
+    checks: dict[str, list[Row | None]] = {}
+    for column, section in enumerate(sections):
+        for row in section.rows:
+            checks.setdefault(row.check, [None] * len(sections))[column] = row
+    headline = f"{Path(source['script']).name}: {HEADLINES[verdict]}"
+    return markup.render(
+        "body", verdict, headline, sections, checks, environment, command, file="report.html"
+    )
+
+
+def page(title: str, rendered_body: str) -> str:
+    return markup.render("page", title, rendered_body, file="report.html") + "\n"

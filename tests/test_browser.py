@@ -1,0 +1,177 @@
+"""The panel and the live view in real JupyterLab. One server and one kernel serve all the tests."""
+
+from pathlib import Path
+
+import nbformat
+import pytest
+import shown_jobs
+from jupyter_lab import CHROMIUM, jupyter_lab
+from nbconvert import HTMLExporter
+from playwright.sync_api import expect
+
+import ddpkit
+
+pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="needs chromium on PATH")
+
+FAULTS = ["none", "drift", "deadlock", "raise", "endless", "unseeded"]
+CELLS = {
+    "imports": f"import sys; sys.path.append({str(Path(__file__).parent)!r})\nimport ddpkit, shown_jobs",
+    "panel": f"panel = ddpkit.explore(shown_jobs.train, {{'fault': {FAULTS}, 'lr': (0.1, 0.5, 0.1)}}, "
+    "kwargs={'tally': 'tally'})",
+    "runs": "print('runs:', *map(len, panel.runs.values()))",
+    "launch": "ddpkit.launch(shown_jobs.held_up, args=('gate',))",
+    "interrupt": "ddpkit.launch(shown_jobs.held_up, args=('never',))",
+    "after": "ddpkit.launch(shown_jobs.train, kwargs={'fault': 'drift'})",
+}
+
+
+def run_cell(lab, name):
+    return lab.run_cell(list(CELLS).index(name))
+
+
+class Panel:
+    def __init__(self, output):
+        self.output, self.verdict = output, output.locator(".ddpkit-outcome")
+
+    def button(self, name):
+        return self.output.get_by_role("button", name=name, exact=True)
+
+    def choose(self, side, fault):
+        self.output.locator(f".ddpkit-side-{side} select").select_option(label=fault)
+
+    def tab(self, name):
+        self.output.get_by_text(name, exact=True).click()
+        return self.output.locator(".widget-tab-contents > :visible")
+
+    def press(self, name):
+        """Click, and wait until the job has started, so that no earlier verdict is taken for its own."""
+        self.button(name).click()
+        expect(self.button("Stop")).to_be_enabled()
+
+    def settle(self):
+        expect(self.button("Run")).to_be_enabled()
+
+    def run(self, a, b):
+        self.choose("A", a)
+        self.choose("B", b)
+        self.press("Run")
+        self.settle()
+
+
+@pytest.fixture(scope="module")
+def lab(tmp_path_factory):
+    with jupyter_lab(tmp_path_factory.mktemp("lab")) as lab:
+        lab.open("tests.ipynb", list(CELLS.values()))
+        run_cell(lab, "imports")
+        yield lab
+
+
+@pytest.fixture(scope="module")
+def panel(lab):
+    panel = Panel(run_cell(lab, "panel"))
+    expect(panel.verdict).to_contain_text("A and B differ")
+    panel.settle()
+    return panel
+
+
+def test_changing_a_control_changes_the_verdict(panel):
+    panel.run("none", "drift")
+    expect(panel.verdict).to_contain_text("A and B differ")
+    expect(panel.output).to_contain_text("error[replica-drift]")
+    expect(panel.tab("Replica drift").get_by_alt_text("the replicas first differ at step 1")).to_be_visible()
+    expect(panel.tab("Output")).to_contain_text("rank 1 trained with 0.1")
+    panel.choose("B", "none")
+    expect(panel.button("Run again")).to_be_disabled()
+    panel.run("none", "none")
+    expect(panel.verdict).to_contain_text("A and B are bit-identical")
+    expect(panel.output).not_to_contain_text("error[")
+
+
+def test_run_again_says_which_side_repeats_itself(lab, panel):
+    panel.run("none", "unseeded")
+    panel.press("Run again")
+    expect(panel.output).to_contain_text("A repeats itself: 2 runs")
+    expect(panel.output).to_contain_text("B does not repeat itself")
+    expect(run_cell(lab, "runs")).to_contain_text("runs: 2 2")
+
+
+def test_curves_grow_live_and_stop_ends_the_job(panel):
+    panel.choose("A", "endless")
+    panel.press("Run")
+    curves = panel.tab("Curves").locator("img")
+    expect(curves).not_to_have_attribute("src", curves.get_attribute("src"))
+    panel.button("Stop").click()
+    expect(panel.verdict).to_contain_text("A was stopped and B did not run")
+    expect(panel.output).to_contain_text("stack of rank")
+    panel.settle()
+
+
+def test_the_panel_recovers_from_a_deadlock_and_an_exception(panel):
+    panel.run("deadlock", "raise")
+    expect(panel.output).to_contain_text("rank 0 waits in broadcast while rank 1 waits in barrier")
+    expect(panel.output).to_contain_text("rank 1 raised ValueError: out of luck")
+    expect(panel.tab("Timeline").get_by_alt_text("until they clash")).to_be_visible()
+    panel.run("none", "none")
+    expect(panel.verdict).to_contain_text("bit-identical")
+
+
+def test_a_double_click_starts_one_comparison(lab, panel):
+    panel.run("none", "none")
+    panel.choose("B", "drift")
+    (lab.folder / "tally").write_text("")
+    # Both in one turn of the page, before the kernel can disable the button.
+    panel.button("Run").evaluate("button => { button.click(); button.click() }")
+    expect(panel.verdict).to_contain_text("A and B differ")
+    panel.settle()
+    assert (lab.folder / "tally").read_text() == "ran\n" * 2
+
+
+def test_an_export_of_a_live_panel_shows_the_first_comparison(lab, panel):
+    lab.save()
+    saved = nbformat.read(lab.folder / "tests.ipynb", 4)
+    assert "widgets" not in saved.metadata
+    html, _ = HTMLExporter(template_name="basic").from_notebook_node(saved)
+    assert "A and B differ" in html
+    assert 'alt="loss on rank 0' in html
+
+
+def test_a_launch_shows_who_waits_and_then_shrinks(lab):
+    output = run_cell(lab, "launch")
+    expect(output).to_contain_text("rank 0 waits for rank 1, in barrier")
+    expect(output).to_contain_text("loss 0.25")
+    expect(output).to_contain_text("held_up: 2 ranks")
+    expect(output).to_contain_text("hello from 1: $x^2$ and <b>bold</b>")
+    (lab.folder / "gate").touch()
+    expect(output).to_contain_text("held_up finished: no fault found")
+    expect(output).not_to_contain_text("waits for")
+    assert output.inner_text().count("hello from 1: $x^2$") == 1
+
+
+def test_an_interrupt_shows_the_stacks_and_the_next_launch_works(lab):
+    output = run_cell(lab, "interrupt")
+    expect(output).to_contain_text("rank 0 waits for rank 1")
+    expect(output).to_contain_text("hello from 1")
+    lab.command("notebook:interrupt-kernel")
+    expect(output).to_contain_text("KeyboardInterrupt")
+    expect(output.locator(".ddpkit-finding")).to_contain_text("stack of rank 1")
+    expect(output.locator(".ddpkit-finding")).to_contain_text("dist.barrier()")
+    expect(run_cell(lab, "after")).to_contain_text("error[replica-drift]")
+
+
+def test_an_untrusted_output_keeps_its_form_and_its_dollar_signs(lab):
+    run = ddpkit.launch(shown_jobs.train, kwargs={"fault": "drift"})
+    run.findings[0].headline = "it costs $5 and $6"
+    outputs = [
+        nbformat.v4.new_output("display_data", {"text/html": html})
+        for html in (run._repr_html_(), "<div>$x^2$</div>")
+    ]
+    notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell("run", outputs=outputs)])
+    notebook.metadata.kernelspec = {"name": "python3", "display_name": "Python 3"}
+    nbformat.write(notebook, lab.folder / "stranger.ipynb")
+    with lab.another_tab() as other:
+        other.open("stranger.ipynb")
+        output = other.output(0)
+        expect(output.locator(".ddpkit-finding")).to_have_css("border-left-width", "4px")
+        assert output.locator("img").evaluate("image => image.decode().then(() => image.naturalWidth)") > 0
+        expect(output.locator("mjx-container")).to_have_count(1)  # MathJax has been here
+        expect(output).to_contain_text("it costs $5 and $6")

@@ -1,0 +1,93 @@
+"""The A/B panel without a browser: its controls, its verdicts, and its static form under papermill."""
+
+import json
+import sys
+from pathlib import Path
+
+import nbformat
+import papermill
+import pytest
+from shown_jobs import train
+
+import ddpkit
+from ddpkit.records.errors import BadInput
+from ddpkit.views import controls
+
+
+@pytest.mark.parametrize(
+    ("given", "a", "b"),
+    [
+        (True, True, False),
+        (False, False, True),
+        ([[1], {"unhashable": 2}, 3], [1], {"unhashable": 2}),
+        (["only"], "only", "only"),
+        (range(2, 9, 3), 2, 8),
+        ((1, 4), 1, 4),
+        ((0.1, 0.3, 0.1), 0.1, 0.3),
+        ((0, 0.5), 0.0, 0.5),
+    ],
+)
+def test_only_the_first_control_starts_out_different(given, a, b):
+    first, second = parsed = controls.parse({"first": given, "second": given})
+    starts = controls.starting_positions(parsed)
+    assert [first.values[starts[side]["first"]] for side in "AB"] == [a, b]
+    assert [second.values[starts[side]["second"]] for side in "AB"] == [a, a]
+
+
+@pytest.mark.parametrize(
+    ("given", "options", "message"),
+    [
+        ({}, {}, "controls must be a dict"),
+        ({"lr": 0.1}, {}, "the control lr must be"),
+        ({"lr": []}, {}, "the control lr must be"),
+        ({"lr": range(0)}, {}, "the control lr must be"),
+        ({"fault": ("none", "drift")}, {}, "choices go in a list"),
+        ({"lr": (1.0, 0.1)}, {}, "low below high"),
+        ({"lr": (0, 1, 1e-9)}, {}, "larger step"),
+        ({"steps": range(10**30)}, {}, "larger step"),
+        ({"rate": [1, 2]}, {}, "unexpected keyword argument 'rate'"),
+        ({"world_size": [2, 3, 0]}, {}, "world_size must be a whole number"),
+        ({"threads": [1, 2]}, {"threads": 1}, "both a control and a fixed value"),
+        ({"lr": [1, 2]}, {"kwargs": {"lr": 1}}, "both a control and a fixed value"),
+        ({"lr": [1, 2]}, {"wach": "ops"}, "no option 'wach'"),
+    ],
+)
+def test_bad_controls_are_refused_by_name(given, options, message):
+    with pytest.raises(BadInput, match=message):
+        ddpkit.explore(train, given, **options)
+
+
+def test_world_size_is_a_launch_option_and_kwargs_are_fixed(capsys):
+    panel = ddpkit.explore(train, {"world_size": [1, 2], "lr": [0.25, 0.5]}, kwargs={"steps": 3})
+    [a], [b] = panel.runs["A"], panel.runs["B"]
+    assert (a.world_size, b.world_size) == (1, 2)
+    assert b.output[1] == "rank 1 trained with 0.25\n"
+    assert len(b.metrics) == 2 * 3
+    assert capsys.readouterr().out.startswith("A and B differ")
+
+
+def test_a_side_that_fails_is_a_result_and_is_not_compared():
+    shown = repr(ddpkit.explore(train, {"fault": ["raise", "none"]}))
+    assert shown.startswith("A failed and B finished, so they were not compared")
+    assert "rank 1 raised ValueError: out of luck" in shown
+
+
+def test_papermill_gets_one_static_output_and_no_widget_state(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=":")
+    cells = [
+        "import ddpkit, shown_jobs",
+        "panel = ddpkit.explore(shown_jobs.train, {'fault': ['none', 'drift']})\npanel",
+        "panel.runs['B'][0].findings[0]",
+        "ddpkit.launch(shown_jobs.train, kwargs={'fault': 'drift'})",
+    ]
+    source = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(cell) for cell in cells])
+    nbformat.write(source, tmp_path / "in.ipynb")
+    options = {"kernel_name": "python3", "language": "python", "cwd": Path(__file__).parent}
+    done = papermill.execute_notebook(tmp_path / "in.ipynb", tmp_path / "out.ipynb", **options)
+    assert "jupyter.widget" not in (tmp_path / "out.ipynb").read_text()
+    [panel], [finding], launched = (cell.outputs for cell in done.cells[1:])
+    for expected in ("A and B differ", "error[replica-drift]", "data:image/png"):
+        assert expected in panel.data["text/html"]
+    assert "error[replica-drift]" in finding.data["text/html"]
+    html = json.dumps([output.data["text/html"] for output in launched])
+    assert (html.count("error[replica-drift]"), html.count("rank 1 trained with")) == (1, 1)
