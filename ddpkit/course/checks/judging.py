@@ -1,0 +1,99 @@
+"""What all checks share: the result that a learner sees, and running an attempt without a live view."""
+
+import base64
+import html
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from ...checking import investigate, prepare
+from ...launching.supervisor import run_job
+from ...launching.targets import function_job
+from ...records.finding import Finding, errors_in
+from ...run import Run
+from ...verdicts import Report
+from ...views.palette import GOOD, UNSURE
+from ..cards import card, folded, prose
+
+if TYPE_CHECKING:
+    from ...views.style import Picture
+
+PATIENCE = 120.0  # seconds; only an endless loop should meet it
+Row = tuple[str, Any, Any]  # a case, what the attempt gave, and the target
+
+
+@dataclass(repr=False)
+class Grade:
+    """Findings are folded away, so that a learner can try without them first."""
+
+    passed: bool
+    message: str
+    rows: Sequence[Row] = ()
+    findings: Sequence[Finding] = ()
+    figure: "Picture | None" = None
+
+    def __repr__(self) -> str:
+        return f"{'passed' if self.passed else 'not yet'}: {self.message}"
+
+    def _repr_html_(self) -> str:
+        body = _table(self.rows) if self.rows else ""
+        if self.figure:
+            source = "data:image/png;base64," + base64.b64encode(self.figure.png()).decode()
+            width = self.figure.shown_width
+            body += f'<img src="{source}" width="{width}" style="max-width:100%" alt="yours and the target">'
+        if self.findings:
+            text = html.escape("\n\n".join(map(str, self.findings)))
+            body += folded("Show the diagnosis", f'<pre style="white-space:pre-wrap;margin:0">{text}</pre>')
+        colour, label = (GOOD, "✓ passed:") if self.passed else (UNSURE, "… not yet:")
+        return card(colour, label, self.message, body)
+
+
+def _table(rows: Sequence[Row]) -> str:
+    def line(tag: str, values: Sequence[Any]) -> str:
+        shown = [f"{value:.6g}" if isinstance(value, float) else str(value)[:80] for value in values]
+        cells = (f'<{tag} style="text-align:left;padding:2px 12px">{prose(text)}</{tag}>' for text in shown)
+        return f"<tr>{''.join(cells)}</tr>"
+
+    lines = [line("th", ("", "yours", "target")), *(line("td", row) for row in rows)]
+    return f'<table style="margin:6px 0 0 0">{"".join(lines)}</table>'
+
+
+class NotYet(Exception):
+    """Ends a check early."""
+
+    def __init__(self, message: str, rows: Sequence[Row] = (), findings: Sequence[Finding] = ()) -> None:
+        self.grade = Grade(False, message, rows, findings)
+
+
+def close(value: Any, target: float) -> bool:
+    try:
+        return abs(float(value) - target) <= 1e-5 * max(1, abs(target))
+    except (TypeError, ValueError, RuntimeError):
+        return False
+
+
+def launch(job: Callable[..., Any], options: dict[str, Any], *args: Any) -> Run:
+    """Run `job(rank, world_size, *args)` in real ranks. A fault in it ends the check."""
+    prepared = function_job(job, {"timeout": PATIENCE, **options, "args": args})
+    run = Run(run_job(prepared, _Silence().update))
+    if run.outcome == "interrupted":
+        raise KeyboardInterrupt
+    faults = errors_in(run.findings) if run.outcome == "finished" else run.findings
+    if faults:
+        raise NotYet(faults[0].headline, findings=faults)
+    return run
+
+
+def check(target: Any, options: dict[str, Any], repeats: int = 2, steps: int = 0) -> Report:
+    job = prepare(target, repeats, steps, False, {"timeout": PATIENCE, **options})
+    return investigate(job, repeats, _Silence())
+
+
+class _Silence:
+    def say(self, message: str) -> None: ...
+
+    def begin(self, title: str) -> None: ...
+
+    def update(self, recording: Any, standing: Any) -> None: ...
+
+    def interrupted(self, findings: list[Finding]) -> None: ...

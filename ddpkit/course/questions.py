@@ -1,0 +1,56 @@
+"""Predict-first questions. They live in questions.toml, so that the cell that asks one gives nothing away."""
+
+import functools
+import tomllib
+from dataclasses import dataclass
+from pathlib import Path
+from string import ascii_uppercase
+
+from ..records.errors import BadInput
+from ..views.palette import BAD, GOOD
+from .cards import card, folded, prose
+
+ASKING = "#3b82c4"
+
+
+@dataclass(frozen=True)
+class Answer:
+    """A wrong answer names the misconception that leads to it; the right one has none."""
+
+    text: str
+    feedback: str
+    misconception: str = ""
+
+
+@dataclass(frozen=True, repr=False)
+class Question:
+    prompt: str
+    answers: tuple[Answer, ...]
+
+    def __repr__(self) -> str:
+        options = [f"  {letter}. {answer.text}" for letter, answer in zip(ascii_uppercase, self.answers)]
+        return "\n".join([f"Predict: {self.prompt}", *options])
+
+    def _repr_html_(self) -> str:
+        options = []
+        for letter, answer in zip(ascii_uppercase, self.answers):
+            colour, word = (BAD, "No.") if answer.misconception else (GOOD, "Yes.")
+            feedback = f'<b style="color:{colour}">{word}</b> {prose(answer.feedback)}'
+            options.append(folded(f"{letter}. {answer.text}", feedback))
+        return card(ASKING, "Predict, then click your answer.", self.prompt, "".join(options))
+
+
+@functools.cache
+def all_questions() -> dict[str, Question]:
+    table = tomllib.loads(Path(__file__).with_suffix(".toml").read_text(encoding="utf-8"))
+    return {
+        name: Question(entry["prompt"], tuple(Answer(**answer) for answer in entry["answers"]))
+        for name, entry in table.items()
+    }
+
+
+def predict(name: str) -> Question:
+    """The named question, to be shown as a cell's output."""
+    if name not in all_questions():
+        raise BadInput(f"there is no question {name!r}; the questions are {', '.join(all_questions())}")
+    return all_questions()[name]

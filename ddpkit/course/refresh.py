@@ -1,0 +1,42 @@
+"""`python -m ddpkit.course.refresh [LESSON ...]`: run lessons and store their outputs in the notebooks."""
+
+import argparse
+import re
+import sys
+import time
+from typing import Any
+
+from ..records.errors import BadInput
+from .executing import LessonFailed, chosen_lessons, execute
+
+ABSOLUTE_PATH = re.compile(r"(?<![\w.<:/])/(?:[\w.-]+/)+[\w.-]+")
+PICTURE = re.compile(r"base64,[\w+/=]+")
+
+
+def absolute_paths(notebook: Any) -> list[str]:
+    """Those in its outputs, where they would give away the machine that ran it."""
+    texts = []
+    for output in (output for cell in notebook.cells for output in cell.get("outputs", [])):
+        texts += [output.get("text", ""), *(v for k, v in output.get("data", {}).items() if k != "image/png")]
+    return ABSOLUTE_PATH.findall(PICTURE.sub("", "\n".join(texts)))
+
+
+def main() -> None:
+    import nbformat
+
+    parser = argparse.ArgumentParser(prog="python -m ddpkit.course.refresh", description=__doc__)
+    parser.add_argument("lessons", nargs="*", metavar="LESSON", help="a lesson's number (default: all)")
+    try:
+        for lesson in chosen_lessons(parser.parse_args().lessons):
+            began = time.monotonic()
+            notebook = execute(lesson)
+            if paths := absolute_paths(notebook):
+                sys.exit(f"{lesson.name} was left as it is: its output holds the absolute path {paths[0]}")
+            nbformat.write(notebook, lesson)
+            print(f"{lesson.name}: {time.monotonic() - began:.0f} s, {lesson.stat().st_size // 1000} kB")
+    except (BadInput, LessonFailed) as error:
+        sys.exit(str(error))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,64 @@
+"""`ddpkit init` and `ddpkit lab`: a learner's own copy of the course."""
+
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NoReturn
+
+from ..records.errors import BadInput
+from ..records.finding import count
+from .executing import need_lab_extra
+from .files import DATA, NOTEBOOKS, lessons
+
+DEFAULT_FOLDER = Path("ddpkit-lessons")
+
+
+def copy_course(folder: Path) -> str:
+    """Copy whichever notebooks and data the folder lacks, and say what was done."""
+    copied = kept = 0
+    try:
+        for source, home in ((NOTEBOOKS, folder), (DATA, folder / "data")):
+            for file in sorted(filter(Path.is_file, source.rglob("*"))):
+                relative = file.relative_to(source)
+                if not any(part.startswith((".", "__")) for part in relative.parts):
+                    is_new = _create(home / relative, file.read_bytes())
+                    copied, kept = copied + is_new, kept + (not is_new)
+    except OSError as error:
+        cause = "a file is in the way" if isinstance(error, FileExistsError) else error.strerror
+        raise BadInput(f"cannot copy the lessons to {folder}: {cause}") from None
+    return f"copied {count(copied, 'file')} to {folder}" + f", and left {kept} already there" * bool(kept)
+
+
+def _create(file: Path, content: bytes) -> bool:
+    file.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        stream = file.open("xb")  # refuses whatever is there, a dangling link too
+    except FileExistsError:
+        return False
+    try:
+        with stream:
+            stream.write(content)
+    except BaseException:
+        file.unlink()  # or half a notebook would pass for the learner's work next time
+        raise
+    return True
+
+
+def open_lab(arguments: Sequence[str]) -> NoReturn:
+    """Become JupyterLab. The first argument is the folder unless it is an option; the rest are Jupyter's."""
+    need_lab_extra("jupyterlab")
+    named = bool(arguments) and not arguments[0].startswith("-")
+    folder, options = (Path(arguments[0]), arguments[1:]) if named else (DEFAULT_FOLDER, arguments)
+    print(copy_course(folder), flush=True)
+    ours = {
+        "--ServerApp.root_dir": folder.resolve(),
+        "--LabApp.default_url": f"/lab/tree/{lessons()[0].name}",
+    }
+    given = {option.partition("=")[0] for option in options}
+    defaults = [f"{name}={value}" for name, value in ours.items() if name not in given]
+    # `!ddpkit` and Jupyter's terminals should find this environment even if it was never activated.
+    os.environ["PATH"] = os.pathsep.join(
+        [os.path.dirname(sys.executable), os.environ.get("PATH", os.defpath)]
+    )
+    os.execv(sys.executable, [sys.executable, "-m", "jupyterlab", *defaults, *options])
