@@ -13,7 +13,7 @@ from .diagnosis.passes import where
 from .diagnosis.printed import printed_difference
 from .diagnosis.randomness import Suspect
 from .launching.job import Job
-from .records.finding import Finding, count
+from .records.finding import Finding, Location, count
 from .records.recording import Recording
 from .run import Run
 
@@ -33,7 +33,11 @@ class Remedy:
     shown_by: Pair
     suspect: Suspect | None = None
     op: DifferingOp | None = None
-    first_op: DifferingOp | None = None
+    entered_at: list[Location] = field(default_factory=list)  # where hash order reached the job
+
+    @property
+    def fixes_hash_seed(self) -> bool:
+        return not (self.suspect or self.op)
 
     def __str__(self) -> str:
         if self.suspect:
@@ -63,7 +67,7 @@ class Laboratory:
             deterministic=any(remedy.op for remedy in remedies),
             written_between=[self.began - 0.01, time.time()] if self.runs else [],
         )
-        pinned = {"PYTHONHASHSEED": "0"} if any(not (r.suspect or r.op) for r in remedies) else {}
+        pinned = {"PYTHONHASHSEED": "0"} if any(r.fixes_hash_seed for r in remedies) else {}
         self.runs.append(
             self.start(dataclasses.replace(self.job, settings=settings, env=self.job.env | pinned), purpose)
         )
@@ -135,7 +139,8 @@ class Inquiry:
 
     def _try(self, remedies: list[Remedy]) -> Pair | None:
         """Return two runs that still differ, if there are any."""
-        times = self.repeats + any(remedy.op for remedy in remedies)  # a race can agree by luck
+        # A race can agree by luck, and so can a rounded time that was printed.
+        times = self.repeats + (any(r.op for r in remedies) or self.difference.stage == "printed output")
         recordings = self.laboratory.record("with " + " and ".join(map(str, remedies)), remedies, times)
         pair = differing_pair(recordings)
         # Once training agrees, a stray difference in what is printed or logged is another matter.
@@ -147,22 +152,23 @@ class Inquiry:
 
     def _next_remedy(self, pair: Pair) -> Remedy | None:
         tried = [remedy.suspect.key for remedy in self.remedies if remedy.suspect]
+        hash_tried = any(remedy.fixes_hash_seed for remedy in self.remedies)
         for suspect in randomness.suspects(*pair):
             if suspect.key not in tried:
+                if suspect.reason == "varying" and not hash_tried:  # as with seed = hash(name)
+                    return Remedy(pair, entered_at=suspect.owner.locate(suspect.draw["seeded_at"], 2))
                 if not suspect.draw["site"]:
                     [traced] = self.laboratory.record("to find the line that draws", self.remedies, 1)
                     suspect = randomness.with_its_line(suspect, traced)
                 return Remedy(pair, suspect=suspect)
-        if self.trains and self.difference.stage == "printed output":
-            return None
         for _ in range(TRIES_FOR_A_RACE):
             a, b = self.laboratory.record("watching every op", self.remedies, 2, ops=True)
             if difference_in(a, b):
                 self.pair, op = (a, b), two_runs.contrast(a, b).op
                 if op and op.is_nondeterministic:
                     return None if any(remedy.op for remedy in self.remedies) else Remedy((a, b), op=op)
-                hash_tried = any(not (remedy.suspect or remedy.op) for remedy in self.remedies)
-                return None if hash_tried else Remedy((a, b), first_op=op)
+                entered_at = op.process.locate(op.op["site"]) if op else []
+                return None if hash_tried else Remedy((a, b), entered_at=entered_at)
         return None
 
     def _read_its_own_file(self) -> Finding | None:
@@ -230,10 +236,7 @@ class Inquiry:
             elif remedy.op:
                 key, finding = "op", two_runs.nondeterministic(remedy.op)
             else:
-                entered = (
-                    remedy.first_op.process.locate(remedy.first_op.op["site"]) if remedy.first_op else []
-                )
-                key, finding = "hash", randomness.hash_order(*remedy.shown_by, entered)
+                key, finding = "hash", randomness.hash_order(*remedy.shown_by, remedy.entered_at)
             if key not in findings:
                 two_runs.describe_start(
                     findings.setdefault(key, finding), difference_in(*remedy.shown_by) or self.difference

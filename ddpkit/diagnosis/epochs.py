@@ -12,6 +12,7 @@ Sample = int | str  # an index into the data set, or a fingerprint of the conten
 class Epoch:
     loader: Event
     site: Site
+    length: int | None
     batches: list[Event] = field(default_factory=list)
     trained: list[Event] = field(default_factory=list)
     complete: bool = False
@@ -71,16 +72,22 @@ def epochs_of(process: Process) -> list[Epoch]:
         else:
             loader = event["loader"]
             previous = in_use.pop(loader, None)
-            if previous and (kind == "batch" or event["complete"]):  # an abandoned batch was only a peek
+            # A batch after which the loader was dropped may have been only a peek.
+            if previous and (kind == "batch" or event["complete"] or previous.epoch.trained):
                 previous.settle()
             if kind == "batch":
                 current[loader].batches.append(event)
+                # Lightning counts batches, and never asks for the one past the end.
+                current[loader].complete = len(current[loader].batches) == current[loader].length
                 in_use[loader] = _InUse(current[loader], event)
             elif event["complete"]:
                 current[loader].complete = True
             else:
-                current[loader] = Epoch(loaders[loader], event["site"])
+                current[loader] = Epoch(loaders[loader], event["site"], event.get("length"))
                 epochs.append(current[loader])
+    for use in in_use.values():
+        if use.epoch.trained:
+            use.settle()
     return [epoch for epoch in epochs if epoch.batches]
 
 

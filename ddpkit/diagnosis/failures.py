@@ -22,6 +22,7 @@ ADVICE = {
     "environment variable RANK expected": "this script expects torchrun: pass --nproc-per-node N",
     "KeyError: 'RANK'": "this script expects torchrun: pass --nproc-per-node N",
     "KeyError: 'LOCAL_RANK'": "this script expects torchrun: pass --nproc-per-node N",
+    "default process group twice": "launch has called init_process_group; pass init=False to do it yourself",
     "does not have a deterministic implementation": "ddpkit.ops has replacements for the common ops (lesson 05)",
     "SIGKILL": "nothing in the job asked for this; the usual sender is the kernel, when memory runs out",
     "SIGSEGV": "this is a fault in native code, called from the line above",
@@ -102,7 +103,7 @@ def find(failed: list[Process], ranks: Ranks) -> Finding:
         " was killed", " were killed" if len(numbers) > 1 else " was killed"
     )
     finding = Finding("rank-failed", "error", headline, numbers, first.steps + 1 if first.steps else None)
-    finding.locations = [at for p in alike for at in p.locate(p.last("end").get("site") or stack_of(p), 3)]
+    finding.locations = [at for p in alike for at in p.locate(p.last("end").get("site") or stack_of(p), 2)]
     if end.get("traceback"):
         finding.notes.append("traceback, outermost call first:\n" + end["traceback"])
     elif not end and (last_lines := first.output.tail(3)):

@@ -52,12 +52,13 @@ def first_differing_op(a: Recording, b: Recording, finished_steps: int) -> Diffe
     pairs = [(x, ops_by_step(x), ops_by_step(y)) for _, x, y in rank_pairs(a, b)]
     passing = None
     for step in [finished_steps, *range(finished_steps)]:
-        found = [
-            DifferingOp(process, x.op, step + 1, x.inputs == y.inputs)
+        placed = [
+            (place, DifferingOp(process, x.op, step + 1, x.inputs == y.inputs))
             for process, ours, theirs in pairs
-            for x, y in _aligned(ours[step], theirs[step])
+            for place, (x, y) in enumerate(_aligned(ours[step], theirs[step]))
             if x.outputs != y.outputs
         ]
+        found = [op for _, op in sorted(placed, key=lambda pair: pair[0])]
         if source := next((op for op in found if op.is_source), None):
             return source
         passing = passing or next(iter(found), None)

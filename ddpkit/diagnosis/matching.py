@@ -109,8 +109,8 @@ class Pairing:
 
 
 def lane_of(rank: int, call: Call) -> Lane:
-    ends = (rank, call.peer) if call.op == "send" else (call.peer, rank)
-    return call.group.key, *ends, call.tag
+    sender, receiver = (rank, call.peer) if call.op == "send" else (call.peer, rank)
+    return call.group.key, sender, receiver, call.tag
 
 
 def signature(call: Call) -> tuple[Any, ...]:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from ..records.events import Call, Site
 from ..records.finding import Finding, Location, count, name_ranks
 from . import parting
-from .matching import POINT_TO_POINT, Fault
+from .matching import POINT_TO_POINT, Fault, signature
 from .passes import where
 from .waiting import Waiting
 
@@ -65,29 +65,20 @@ def find(waiting: Waiting, fault: Fault) -> Finding:
     )
 
     sites = {rank: call.site for rank, call in calls.items()}
-    sites |= {
-        r: ranks[r].last("end").get("site") or ranks[r].last("leave").get("site", ())
-        for r in fault.absent
-        if r in ranks
-    }
-    partings = [
-        found
-        for found in (_in_training(waiting, calls, fault), parting.in_pairing(waiting.pairing, fault))
-        if found
-    ]
+    for rank in filter(ranks.__contains__, fault.absent):
+        sites[rank] = ranks[rank].last("end").get("site") or ranks[rank].last("leave").get("site", ())
     locations = [at for rank, site in sites.items() for at in ranks[rank].locate(site)]
-    for found in partings[:1]:
-        finding.notes.append(found.note)
-        finding.help, finding.step = found.help or finding.help, found.step or finding.step
-        locations += found.locations
-    locations += [
-        at for rank, site in sites.items() for at in ranks[rank].locate(site[1:]) if _is_helper_call(site)
-    ]
-    finding.locations = _few(locations)
+    parted = _parting(waiting, calls, fault)
+    if parted:
+        finding.notes.append(parted.note)
+        finding.help, finding.step = parted.help or finding.help, parted.step or finding.step
+        locations += parted.locations
+    callers = {rank: site[1:] for rank, site in sites.items() if _is_helper_call(site)}
+    finding.locations = _few(locations + [at for r, site in callers.items() for at in ranks[r].locate(site)])
 
     for error, who in _grouped({rank: call.handling for rank, call in calls.items() if call.handling}):
         finding.notes.append(f"{name_ranks(who)} made this call while handling {error}")
-    if fault.position and not partings:
+    if fault.position and not parted:
         finding.notes.append(f"the ranks agreed on the {count(fault.position, 'collective')} before this one")
     finding.help += " (lesson 02)"
     return finding
@@ -103,13 +94,16 @@ def _few(locations: list[Location]) -> list[Location]:
     return [at for at in dict.fromkeys(locations) if (at.file, at.line) in lines]
 
 
-def _in_training(waiting: Waiting, calls: dict[int, Call], fault: Fault) -> parting.Parting | None:
-    held = next((rank for rank, call in calls.items() if call.origin in ("gradients", "forward")), None)
-    if held is None:
+def _parting(waiting: Waiting, calls: dict[int, Call], fault: Fault) -> parting.Parting | None:
+    """Follow two ranks in different states back to where they last agreed."""
+    in_ddp = [rank for rank, call in calls.items() if call.origin in ("gradients", "forward")]
+    one = (in_ddp or list(calls))[0]
+    others = [rank for rank, call in calls.items() if signature(call) != signature(calls[one])]
+    other = next((rank for rank in [*others, *fault.absent] if rank in waiting.ranks), None)
+    if other is None:
         return None
-    others = [rank for rank, call in calls.items() if _activity(call) != _activity(calls[held])]
-    others += [rank for rank in fault.absent if rank in waiting.ranks]
-    return parting.in_training(waiting.ranks[held], waiting.ranks[others[0]]) if others else None
+    found = parting.in_training(waiting.ranks[one], waiting.ranks[other]) if in_ddp else None
+    return found or parting.in_pairing(waiting.pairing, fault, one, other)
 
 
 def _activity(call: Call) -> str:

@@ -23,26 +23,24 @@ class Parting:
     step: int | None = None
 
 
-def in_pairing(pairing: Pairing, fault: Fault) -> Parting | None:
-    """The start of the stretch, just before the fault, in which calls from different lines paired up."""
-    if not fault.position:
-        return None
-    group = pairing.call(*next(iter(fault.calls.items()))).group.key
-    found = None
-    for position in reversed(range(fault.position)):
-        calls = {rank: pairing.call(rank, at) for rank, at in pairing.at_position(group, position).items()}
-        first_at = {tuple(frame[:2] for frame in call.site): rank for rank, call in reversed(calls.items())}
-        if len(first_at) < 2 or any(call.origin == "join" for call in calls.values()):
-            break
-        a, b = sorted(first_at.values())[:2]
-        depth = next(d for d, (x, y) in enumerate(zip_longest(calls[a].site, calls[b].site)) if x != y)
-        sites = {rank: calls[rank].site[depth:] for rank in (a, b)}
-        found = Parting(
-            f"the ranks may have parted ways {count(fault.position - position, 'call')} earlier: rank {a}'s "
-            f"{calls[a].op} from {where(sites[a])} was paired with rank {b}'s from {where(sites[b])}",
-            [at for rank, site in sites.items() for at in pairing.ranks[rank].locate(site)],
-        )
-    return found
+def in_pairing(pairing: Pairing, fault: Fault, a: int, b: int) -> Parting | None:
+    """The first time that a line which both ranks run was paired with another line.
+
+    Two lines that each belong to one rank, as in `if rank == 0: ... else: ...`, are meant to pair up.
+    """
+    places = pairing.places.get(pairing.call(*next(iter(fault.calls.items()))).group.key, {})
+    ours, theirs = ([pairing.call(rank, place) for place in places.get(rank, ())] for rank in (a, b))
+    common = {call.site for call in ours} & {call.site for call in theirs}
+    for position, x, y in zip(range(fault.position or 0), ours, theirs):
+        if x.site != y.site and common & {x.site, y.site} and "join" not in (x.origin, y.origin):
+            depth = next(depth for depth, (f, g) in enumerate(zip_longest(x.site, y.site)) if f != g)
+            return Parting(
+                f"the ranks parted ways {count((fault.position or 0) - position, 'call')} earlier: rank {a}'s "
+                f"{x.op} from {where(x.site[depth:])} was paired with rank {b}'s from {where(y.site[depth:])}",
+                pairing.ranks[a].locate(x.site[depth:]) + pairing.ranks[b].locate(y.site[depth:]),
+                "a call that only some ranks make shifts every later pair: make it on all ranks, or on none",
+            )
+    return None
 
 
 def in_training(a: Process, b: Process) -> Parting | None:

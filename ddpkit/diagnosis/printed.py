@@ -33,4 +33,6 @@ def printed_difference(a: Recording, b: Recording, decimals_only: bool) -> Diffe
 def _comparable(text: str, decimals_only: bool) -> list[tuple[str, object]]:
     lines = [line for line in text.split("\n") if "\r" not in line and not FROM_TORCH.match(line)]
     steady = [INCIDENTAL.sub("", line) for line in lines]
-    return [(line, DECIMAL.findall(rest) if decimals_only else rest) for line, rest in zip(lines, steady)]
+    return [
+        (line, sorted(DECIMAL.findall(rest)) if decimals_only else rest) for line, rest in zip(lines, steady)
+    ]

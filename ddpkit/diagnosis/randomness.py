@@ -51,6 +51,12 @@ class Suspect:
     def key(self) -> list[Any]:
         return stream_key(self.draw)
 
+    @property
+    def owner(self) -> Process:
+        """The process itself, or for a loader worker the rank that it serves."""
+        served = self.process.start.get("parent") if self.process.start["role"] == "worker" else None
+        return next((process for process in self.recording.processes if process.name == served), self.process)
+
     def seed_calls(self, process: Process | None, generator: str = "") -> list[Event]:
         events = process.events["seed"] if process else []
         return [
@@ -119,9 +125,8 @@ def unseeded(group: list[Suspect]) -> Finding:
     reason = REASONS[first.reason]
     reason = reason.replace("was", "were").replace(" it ", " they ") if len(names) > 1 else reason
     finding = Finding("unseeded-rng", "error", f"the runs differ because {' and '.join(names)} {reason}")
-    finding.ranks = sorted(
-        {s.process.rank for _, s in _draws(first.recording) if s.key == first.key} - {None}
-    )  # type: ignore[type-var, arg-type]
+    owners = [other.owner.rank for _, other in _draws(first.recording) if other.key == first.key]
+    finding.ranks = sorted({rank for rank in owners if rank is not None})
     for suspect in group:
         _add_evidence(finding, suspect)
     finding.locations = list(dict.fromkeys(finding.locations))[:MOST_LINES]
@@ -135,11 +140,7 @@ def unseeded(group: list[Suspect]) -> Finding:
 
 def _add_evidence(finding: Finding, suspect: Suspect) -> None:
     process, draw, parent = suspect.process, suspect.draw, suspect.recording.parent
-    owner = next((p for p in suspect.recording.processes if p.name == process.start.get("parent")), process)
-    in_worker = process.start["role"] == "worker"
-    located = owner if in_worker else process
-    if in_worker and owner.rank is not None and owner.rank not in finding.ranks:
-        finding.ranks.append(owner.rank)
+    located, in_worker = suspect.owner, suspect.owner is not process
     if draw["site"]:
         finding.locations += located.locate(draw["site"])
         inside = ", inside a loader worker" * in_worker
@@ -161,9 +162,11 @@ def _add_evidence(finding: Finding, suspect: Suspect) -> None:
 def hash_order(a: Recording, b: Recording, entered_at: list[Location]) -> Finding:
     headline = "the runs differ because the order of a set of strings changes with each process's hash seed"
     finding = Finding("hash-order", "error", headline, list(a.ranks))
-    orders = {(e["unordered"], e["ordered"]) for process in b.processes for e in process.events["order"]}
-    contents = {unordered for unordered, _ in orders}
-    for process in filter(None, [a.parent, *a.ranks.values()]):
+    for process, twin in [(a.parent, b.parent), *zip(a.ranks.values(), b.ranks.values())]:
+        if process is None or twin is None:
+            continue
+        orders = {(event["unordered"], event["ordered"]) for event in twin.events["order"]}
+        contents = {unordered for unordered, _ in orders}
         changed = [
             e
             for e in process.events["order"]

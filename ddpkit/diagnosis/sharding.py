@@ -225,11 +225,12 @@ def _stale_shuffle(process: Process, passes: list[Epoch]) -> Finding | None:
     loader = passes[0].loader
     by_index = all(epoch.has_indices for epoch in passes)
     orders = [epoch.samples(by_index, epoch.batches) for epoch in passes]
-    if (
-        not loader["shuffles"]
-        or len(orders) < 2
-        or any(a != b for order in orders for a, b in zip(order, orders[0]))
-    ):
+    # A sampler of the user's own shows its intent by seeding a generator as it begins to iterate.
+    seeds = (event["site"] for event in process.events["seed"] + process.events["draw"])
+    meant = loader["shuffles"] or (
+        by_index and any(frame.function == "__iter__" for site in seeds for frame in site)
+    )
+    if not meant or len(orders) < 2 or any(a != b for order in orders for a, b in zip(order, orders[0])):
         return None
     choices = len(set(orders[0]))
     odds = sum(math.log(math.perm(choices, min(len(set(order)), choices, 20))) for order in orders[1:])

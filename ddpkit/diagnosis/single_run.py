@@ -79,7 +79,11 @@ def diagnose(recording: Recording) -> list[Finding]:
         findings.append(failures.find(lost, recording.ranks))
     silent = [f for ranks in recording.rounds for f in drift.find(ranks) + sharding.find(recording, ranks)]
     if now.fatal and now.fatal.severity == "error":  # what a broken job does is mostly a consequence
-        now.fatal.notes += [f"also seen: {finding.headline}" for finding in errors_in(silent)]
+        now.fatal.notes += [
+            f"also seen: {finding.headline}"
+            for finding in errors_in(silent)
+            if finding.kind != "replica-drift"
+        ]
     else:
         findings += {finding.headline: finding for finding in silent}.values()
     findings += risks.flags_not_inherited(recording)

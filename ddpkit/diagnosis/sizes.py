@@ -64,4 +64,4 @@ def _numbers(value: Any, dtype: str | None) -> tuple[NDArray[Any], NDArray[Any],
 def _in_order(bits: NDArray[Any]) -> NDArray[np.int64]:
     """Floats' bits, renumbered so that neighbouring floats get neighbouring integers."""
     magnitude = (bits & np.iinfo(bits.dtype).max).astype(np.int64)
-    return np.where(bits < 0, -magnitude, magnitude)
+    return np.asarray(np.where(bits < 0, -magnitude, magnitude))

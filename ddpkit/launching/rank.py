@@ -97,6 +97,8 @@ def _forget_the_nursery(folder: str) -> None:
 
 def _wind_down() -> None:
     """What the interpreter does at exit: join threads, run handlers, and close forgotten files."""
+    if "torch" in sys.modules and sys.modules["torch"].cuda.is_initialized():
+        sys.modules["torch"].cuda.synchronize()  # the others need the NCCL calls that are still queued
     with suppress(Exception):
         threading._shutdown()  # type: ignore[attr-defined]
     atexit._run_exitfuncs()
@@ -151,4 +153,4 @@ def _make_importable(classes: list[type]) -> None:
             return cloudpickle.loads, (cloudpickle.dumps(value),)
         return NotImplemented
 
-    ForkingPickler.reducer_override = by_value  # type: ignore[method-assign, assignment]
+    ForkingPickler.reducer_override = by_value  # type: ignore[method-assign]

@@ -1,21 +1,25 @@
 """Carrying a cell's function to the ranks, and their results back. Both pass through a private folder."""
 
+import importlib
 import inspect
 import io
 import linecache
 import marshal
 import operator
 import pickle
+import pkgutil
 import re
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from types import CodeType, FunctionType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
 
 from ..records.errors import BadInput
+
+GLOBAL_GENERATORS = [("random", "_inst"), ("numpy.random.mtrand", "_rand"), ("torch", "default_generator")]
 
 
 class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
@@ -30,10 +34,22 @@ class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(value, CodeType):  # cloudpickle would drop its file name, and with it the user's line
             self.files.add(value.co_filename)
             return marshal.loads, (marshal.dumps(value),)
+        if isinstance(value, ModuleType) and type(value) is not ModuleType:  # as torch.backends.cudnn is
+            return importlib.import_module, (value.__name__,)
+        if name := _global_generator(value):
+            return pkgutil.resolve_name, (name,)
         reduced = _from_gpu(value) or super().reducer_override(value)
         if reduced is not NotImplemented and isinstance(value, type):
             self.classes.append(value)
         return reduced
+
+
+def _global_generator(value: Any) -> str:
+    """`from random import shuffle` binds the kernel's generator, and a copy would carry its seed along."""
+    for module, attribute in GLOBAL_GENERATORS:
+        if module in sys.modules and value is getattr(sys.modules[module], attribute):
+            return f"{module}:{attribute}"
+    return ""
 
 
 def _from_gpu(value: Any) -> Any:

@@ -58,7 +58,11 @@ class Supervisor:
         self.exit_codes: dict[int, int | None] = {}
         self.vanished: dict[Process, float] = {}
         self.began = time.monotonic()
-        info = {"world_size": job.world_size, "watch": job.settings.level, "timeout": job.timeout}
+        info: dict[str, Any] = {
+            "world_size": job.world_size,
+            "watch": job.settings.level,
+            "timeout": job.timeout,
+        }
         info |= {"hash_seeds": [nursery.hash_seed for nursery in nurseries], "outcome": "running"}
         self.recording = Recording({**job.info, **info, "rehearsal": bool(job.settings.rehearsed_gpus)})
         self.follower = Follower(folder, self.recording)
@@ -213,6 +217,8 @@ class Supervisor:
                 process.add("exit", by_us=True)
             stacks.attach(process, self.folder, self.job.cells, self.job.settings.user_roots)
             process.output.keep()
+            for event in process.events["rendezvous-file"]:  # left behind, it would mislead the next run
+                Path(event["path"]).unlink(missing_ok=True)
         if outcome == "finished" and (
             standing(recording).fatal or any(p.state == "failed" for p in self._ranks())
         ):

@@ -49,7 +49,7 @@ ORIGINS = {
     "_verify_param_shape_across_processes": "setup",
     "_sync_module_states": "setup",
 }
-REDUCE_OPS = {int(op): name for name, op in dist.ReduceOp.RedOpType.__members__.items()}
+REDUCE_OPS = {op.value: name for name, op in dist.ReduceOp.RedOpType.__members__.items()}
 
 _libraries: list[torch.library.Library] = []  # kernels last as long as their library
 _handles: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
@@ -115,7 +115,7 @@ def _note(name: str, args: Any, given: dict[str, Any]) -> int | None:
 
     plain = repr([value for value in args if type(value) in (int, bool) or _is_sizes(value)])
     shapes = tuple([(tensor.shape, tensor.dtype) for tensor in tensors + compared])
-    key = name, group, site, through, backward, threaded, reduce, plain, shapes, type(error)
+    key = name, group, site, through, backward, threaded, reduce, plain, shapes, type(error).__name__
     place = groups.issue(journal.define("call", key, describe))
     if backward and name == "allreduce_" and "all_reduce" not in through:  # from DDP's reducer
         if not _in_backward:
@@ -129,9 +129,7 @@ def _is_sizes(value: Any) -> bool:
 
 
 def _flat(value: Any) -> list[torch.Tensor]:
-    if isinstance(value, torch.Tensor):
-        return [value]
-    return [tensor for part in value for tensor in part] if value and isinstance(value[0], list) else value  # type: ignore[no-any-return]
+    return [tensor for part in value for tensor in _flat(part)] if type(value) is list else [value]
 
 
 def _describe_data(

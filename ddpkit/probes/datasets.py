@@ -1,6 +1,7 @@
 """What can be told of a data set and its sampler without asking either for a sample."""
 
 from collections.abc import Iterator
+from pathlib import PurePath
 from types import ModuleType
 from typing import Any
 
@@ -51,7 +52,10 @@ def identity(dataset: Any) -> str:
     stores = [store for store in _stores(dataset, 3) if len(store) >= len(dataset) > 0]
     if not any(len(store) == len(dataset) for store in stores):
         return ""
-    return text_hash([len(dataset), *map(_probe, stores)])
+    folders = [
+        str(value) for value in getattr(dataset, "__dict__", {}).values() if isinstance(value, str | PurePath)
+    ]
+    return text_hash([len(dataset), folders, *map(_probe, stores)])
 
 
 def _stores(value: Any, depth: int) -> Iterator[Any]:

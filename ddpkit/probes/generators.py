@@ -41,6 +41,7 @@ class Stream:
     state: str
     seeded_at: Site
     seed: Any
+    initial_seed: int | None
 
 
 undrawn: dict[Any, Stream] = {}
@@ -91,12 +92,15 @@ def state_of(generator: Any) -> str:
     return text_hash(hash(generator.getstate()[1]))
 
 
-def look_for_draws(site: Callable[[], Site] = tuple) -> None:
+def look_for_draws(site: Callable[[], Site] | None = None) -> None:
     """Write down the streams that have moved. `site` says who moved them, where that is known."""
+    site = site or (sites.here if settings.trace else tuple)  # in a trace, earlier lines have been cleared
     for key, stream in list(undrawn.items()):
         state = state_of(stream.generator)
         if state != stream.state:
             del undrawn[key]
+            if (initial := _initial_seed(stream.generator)) != stream.initial_seed:
+                stream.state = text_hash(initial)  # it was seeded or restored in a way that we cannot see
             _write_draw(stream.name, stream.state or state, stream.seeded_at, stream.seed, site())
 
 
@@ -108,14 +112,13 @@ def follow_object(generator: Any) -> None:
 
 def torch_object_draws(generator: torch.Generator, site: Site) -> None:
     """torch.Generator cannot be patched, so its draws are seen as ops that are handed one."""
-    name = OBJECT_NAMES[torch.Generator]
+    name = "torch.Generator"
     stand_in = settings.rehearsed_gpus and identity_of(generator) == identity_of(_resolve(CUDA))
-    if stand_in or (name, site) in _written:
-        return
-    look_for_draws(lambda: site if settings.trace else ())  # it may have been seeded from a global one
-    if _is_remedied(name, site):
+    if _is_remedied(name, site) and generator.initial_seed() != REMEDY_SEED:
         generator.manual_seed(REMEDY_SEED)
-    _write_draw(name, state_of(generator), site, generator.initial_seed(), site)
+    if not stand_in and (name, site) not in _written:
+        look_for_draws()  # it may have been seeded from a global one
+        _write_draw(name, state_of(generator), site, generator.initial_seed(), site)
 
 
 def _resolve(generator: Any) -> Any:
@@ -124,6 +127,11 @@ def _resolve(generator: Any) -> Any:
     if generator == CUDA and settings.rehearsed_gpus:
         return sys.modules["ddpkit.probes.rehearsal"].cuda_generator()
     return {TORCH: torch.default_generator, CUDA: torch.cuda, NUMPY: np.random, PYTHON: random}[generator]
+
+
+def _initial_seed(generator: Any) -> int | None:
+    generator = _resolve(generator)
+    return int(generator.initial_seed()) if isinstance(generator, torch.Generator) else None
 
 
 def _write_draw(name: str, state: str, seeded_at: Site, seed: Any, site: Site) -> None:
@@ -145,7 +153,9 @@ def _follow(name: str, generator: Any, seeded_at: Site, seed: Any) -> None:
         return
     if (name, seeded_at) not in _written:  # a line that seeds for every sample is followed once
         plain = seed if isinstance(seed, int | float | None) else repr(seed)[:80]
-        undrawn[key] = Stream(name, generator, state_of(generator), seeded_at, plain)
+        undrawn[key] = Stream(
+            name, generator, state_of(generator), seeded_at, plain, _initial_seed(generator)
+        )
 
 
 def _is_remedied(name: str, site: Site) -> bool:

@@ -57,4 +57,4 @@ def _insist_on_determinism() -> None:
     """The remedy for a nondeterministic op. The script is not allowed to turn it off again."""
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     torch.use_deterministic_algorithms(True, warn_only=True)
-    torch.use_deterministic_algorithms = lambda *args, **kwargs: None  # type: ignore[assignment]
+    torch.use_deterministic_algorithms = lambda *args, **kwargs: None

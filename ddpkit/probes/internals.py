@@ -20,6 +20,7 @@ NAMES = {
     "compile_graph": "torch._dynamo.output_graph:OutputGraph.call_user_compiler",
     "create_group": "torch.distributed.distributed_c10d:_new_group_with_tag",
     "rendezvous_store": "torch.distributed.rendezvous:TCPStore",
+    "rendezvous_file": "torch.distributed.rendezvous:FileStore",
     "spawn_entry": "torch.multiprocessing.spawn:_wrap",
     "worker_entry": "torch.utils.data._utils.worker:_worker_loop",
     "fetch_by_index": "torch.utils.data._utils.fetch:_MapDatasetFetcher.fetch",

@@ -77,12 +77,20 @@ def _on_epoch(loader: Any) -> Observation:
     made_at = _made_at.get(loader, ())
     children.for_workers.update(loader=epoch.loader, epoch=_epochs_begun[made_at])
     _epochs_begun[made_at] += 1
-    journal.write("epoch", loader=epoch.loader, complete=False, site=sites.here())
+    journal.write("epoch", loader=epoch.loader, complete=False, length=_length(loader), site=sites.here())
     _starting.append(epoch)
     try:
         _epochs[(yield)] = epoch
     finally:
         _starting.pop()
+
+
+def _length(loader: Any) -> int | None:
+    """Asking a stream's loader for its length would make it warn of batches beyond that."""
+    try:
+        return None if isinstance(loader.dataset, IterableDataset) else len(loader)
+    except (TypeError, NotImplementedError):
+        return None
 
 
 def _on_indices(iterator: Any) -> Observation:
@@ -137,7 +145,7 @@ def _on_fetch(fetcher: Any, indices: Any) -> Observation:
     held = dict(datasets.generators_in(worker.dataset))
     for generator in held.values() if fetch == 0 else ():
         generators.follow_object(generator)
-    watched = {**generators.objects_made, **held}
+    watched = held | generators.objects_made
     watched.update({name: name for name in (generators.TORCH, generators.NUMPY, generators.PYTHON)})
     before = {name: generators.state_of(generator) for name, generator in watched.items()}
     generators.reseeded.clear()

@@ -27,7 +27,7 @@ def install() -> None:
     observe(DistributedDataParallel, "__init__", _on_wrap)
     observe(DistributedDataParallel, "forward", _on_forward)
     observe(torch.autograd, "backward", _on_backward)
-    DistributedDataParallel.module = property(uncompiled(_inner_module))  # type: ignore[assignment]
+    DistributedDataParallel.module = property(uncompiled(_inner_module))
 
 
 def manager_of(parameter: torch.Tensor) -> int | str | None:

@@ -141,7 +141,7 @@ def _draws(op: Any, args: Any, kwargs: Any) -> bool:
 
 
 def _plain_arguments(op: Any, args: Any, kwargs: Any) -> dict[str, Any]:
-    plain = {}
+    plain: dict[str, Any] = {}
     for place, argument in enumerate(arguments_of(op)):
         value = args[place] if place < len(args) else kwargs.get(argument.name, argument.default_value)
         if isinstance(value, torch.Tensor):

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Generator
+from types import ModuleType
 from typing import Any, TypeVar
 
 import torch
@@ -38,6 +39,8 @@ def observe(owner: Any, name: str, observer: Callable[..., Observation]) -> None
         _resume(observation, result, None)
         return result
 
+    if isinstance(owner, ModuleType):  # pickle looks a function up by these
+        observed.__module__, observed.__qualname__ = owner.__name__, name
     setattr(owner, name, uncompiled(observed, callees_too=False))
 
 

@@ -1,6 +1,7 @@
 """Two things that every local job needs, watched or not: a store on loopback, and a safe teardown."""
 
 import itertools
+import os
 import socket
 from contextlib import suppress
 from typing import Any
@@ -9,6 +10,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from .internals import place_of
+from .journal import journal
 from .patching import Observation, observe
 from .settings import settings
 
@@ -22,12 +24,19 @@ _rendezvous_numbers = itertools.count()
 
 def install() -> None:
     setattr(*place_of("rendezvous_store"), _open_store)
+    setattr(*place_of("rendezvous_file"), _open_file_store)
     observe(DistributedDataParallel, "__init__", _hold_group)
 
 
 def _hold_group(model: Any, *args: Any, **kwargs: Any) -> Observation:
     yield
     _held_groups.append(model.process_group)
+
+
+def _open_file_store(path: str, world_size: int) -> dist.Store:
+    """torch deletes the file in an orderly exit. We skip that, so the supervisor has to be told."""
+    journal.write("rendezvous-file", path=os.path.abspath(path))
+    return dist.FileStore(path, world_size)
 
 
 def _open_store(host_name: str, port: int, world_size: int, is_master: bool, **options: Any) -> dist.Store:

@@ -35,6 +35,7 @@ FIELDS: dict[str, dict[str, type]] = {
     "ops": {"rows": list},
     "graph": {"hash": str},
     "read": {"path": str},
+    "rendezvous-file": {"path": str},
     "skipped": {"what": str},
     "child": {"pid": int, "code": int},
     "end": {"how": str},

@@ -83,7 +83,7 @@ def name_ranks(ranks: Iterable[int]) -> str:
 
 def count(number: int, noun: str) -> str:
     """'1 step', '7 steps', '2 batches'."""
-    ending = "" if number == 1 else "es" if noun.endswith(("ch", "ss")) else "s"
+    ending = "" if number == 1 else "es" if noun.endswith(("batch", "ss")) else "s"
     return f"{number:,} {noun}{ending}"
 
 
