@@ -1,0 +1,94 @@
+"""What watching steps and ops costs in time and memory, beside PyTorch's DebugMode with tensor hashes."""
+
+import contextlib
+import itertools
+import resource
+import time
+from statistics import median
+
+import torch
+from _measuring import show
+from torch import nn
+
+import ddpkit
+
+
+def cnn() -> tuple[nn.Module, torch.Tensor]:
+    widths = [3, 32, 64, 128]
+    blocks = [
+        nn.Sequential(nn.Conv2d(a, b, 3, padding=1), nn.BatchNorm2d(b), nn.ReLU(), nn.MaxPool2d(2))
+        for a, b in itertools.pairwise(widths)
+    ]
+    return nn.Sequential(*blocks, nn.Flatten(), nn.Linear(128 * 16, 10)), torch.randn(16, 3, 32, 32)
+
+
+def transformer() -> tuple[nn.Module, torch.Tensor]:
+    layer = nn.TransformerEncoderLayer(128, 4, 512, batch_first=True)
+    return nn.TransformerEncoder(layer, 2), torch.randn(8, 64, 128)
+
+
+def wide() -> tuple[nn.Module, torch.Tensor]:
+    return nn.Linear(5000, 5000), torch.randn(2, 5000)  # 100 MB of weights
+
+
+def tiny() -> tuple[nn.Module, torch.Tensor]:
+    return nn.Sequential(nn.Linear(8, 8), nn.ReLU(), nn.Linear(8, 2)), torch.randn(4, 8)
+
+
+@contextlib.contextmanager
+def debug_mode():
+    from torch.utils._debug_mode import DebugMode
+
+    with DebugMode(), DebugMode.log_tensor_hashes():
+        yield
+
+
+def train(
+    rank: int, world_size: int, build, steps: int, around=contextlib.nullcontext
+) -> tuple[float, float]:
+    """The median seconds for a step, and the rank's peak memory in MB."""
+    torch.manual_seed(rank)
+    model, inputs = build()
+    model = nn.parallel.DistributedDataParallel(model)
+    optimizer = torch.optim.AdamW(model.parameters())
+    times = []
+    for _ in range(steps):
+        began = time.perf_counter()
+        with around():
+            optimizer.zero_grad()
+            model(inputs).square().mean().backward()
+            optimizer.step()
+        times.append(time.perf_counter() - began)
+    return median(times), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3
+
+
+def run(watch: str, *args: object) -> ddpkit.Run:
+    return ddpkit.launch(train, args=args, watch=watch, device="cpu")
+
+
+for build in (cnn, transformer):
+    ways = [("off",), ("steps",), ("ops",), ("off", debug_mode)]
+    rounds = [[run(watch, build, 15, *around).results[0][0] for watch, *around in ways] for _ in range(9)]
+    steps, ops, debug = (median(times[way] / times[0] for times in rounds) for way in (1, 2, 3))
+    show(f"{build.__name__}: a step, unwatched", f"{median(times[0] for times in rounds) * 1e3:.0f} ms")
+    show('  watch="steps"', f"{steps:.2f} x", "1.05 x", steps <= 1.05)
+    show('  watch="ops"', f"{ops:.2f} x", "1.3 x", ops <= 1.3)
+    show("  DebugMode with tensor hashes", f"{debug:.2f} x")
+
+extra = run("steps", wide, 4).results[0][1] - run("off", wide, 4).results[0][1]
+show(
+    "peak memory with 100 MB of weights, against unwatched", f"{extra:+.0f} MB", "no second copy", extra < 25
+)
+
+for watch in ("steps", "ops"):
+    short, long = run(watch, tiny, 500), run(watch, tiny, 5000)
+    took = long._recording.info["seconds"] / short._recording.info["seconds"]
+    size = len(long._recording.ranks[0].text) / len(short._recording.ranks[0].text)
+    memory = long.results[0][1] - short.results[0][1]
+    show(
+        f'watch="{watch}", 5,000 steps against 500: time, record',
+        f"{took:.1f} x, {size:.1f} x",
+        "linear",
+        max(took, size) < 12.5,
+    )
+    show("  a rank's memory", f"{memory:+.1f} MB", "flat", memory < 5)

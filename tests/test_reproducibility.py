@@ -1,0 +1,212 @@
+"""`check` on jobs whose runs differ: the cause, its line, and the proof."""
+
+import os
+import random
+import time
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from support import batch, errors, net, only_error, setup, sources, step
+from torch import nn
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, random_split
+
+import ddpkit
+
+
+def train(rank, world_size, jitter):
+    model, optimizer = setup(rank)
+    for _ in range(3):
+        step(model, optimizer, batch() + jitter())
+
+
+def from_the_clock():
+    random.seed(int(time.time()))
+    return random.random()
+
+
+def seeded_too_late():
+    drawn = np.random.rand()
+    np.random.seed(0)
+    return drawn
+
+
+def from_a_torch_object():
+    generator = torch.Generator()
+    generator.seed()
+    return torch.rand((), generator=generator)
+
+
+def seeded_from_another():
+    torch.manual_seed(random.randrange(1 << 30))
+    return torch.rand(())
+
+
+@pytest.mark.parametrize(
+    ("jitter", "words", "line"),
+    [
+        (lambda: random.random(), "Python's random module was never seeded", "random.random()"),
+        (lambda: random.Random().random(), "random.Random object was given no seed", "random.Random()"),
+        (lambda: np.random.RandomState().rand(), "RandomState", "RandomState()"),
+        (from_the_clock, "seeded from the clock", "time.time()"),
+        (seeded_too_late, "drawn from before it was seeded", "np.random.seed(0)"),
+        (from_a_torch_object, "torch.Generator object", "generator=generator"),
+        (seeded_from_another, "because Python's random module was never", "randrange"),
+    ],
+)
+def test_the_generator_is_named_and_the_remedy_confirmed(jitter, words, line):
+    finding = only_error(ddpkit.check(train, args=(jitter,), device="cpu"), "unseeded-rng")
+    assert words in finding.headline
+    assert line in sources(finding)
+    assert finding.basis == "confirmed"
+
+
+def test_a_draw_inside_a_loader_worker():
+    class Noisy(Dataset):
+        def __len__(self):
+            return 8
+
+        def __getitem__(self, index):
+            return np.random.default_rng().random(4, dtype=np.float32)
+
+    def job(rank, world_size):
+        model, optimizer = setup(rank)
+        for inputs in DataLoader(Noisy(), 4, num_workers=1):
+            step(model, optimizer, inputs)
+
+    finding = only_error(ddpkit.check(job, device="cpu"), "unseeded-rng")
+    assert "default_rng()" in sources(finding)
+    assert (finding.basis, finding.ranks) == ("confirmed", [0, 1])
+
+
+@pytest.mark.parametrize("show", [print, lambda value: None])
+def test_a_job_with_no_model(show):
+    def job(rank, world_size):
+        print(f"started at {time.time()}, pid {os.getpid()}")
+        show(torch.rand(3))
+
+    finding = only_error(ddpkit.check(job), "unseeded-rng")
+    assert "torch.rand(3)" in sources(finding)
+    assert finding.basis == "confirmed"
+
+
+def test_a_generator_whose_draws_do_not_matter_is_left_out():
+    def jitter():
+        print("run", random.choice("abcdefghijklmnopqrstuvwxyz") + random.choice("abcdefghij"))
+        return np.random.rand()
+
+    finding = only_error(ddpkit.check(train, args=(jitter,), device="cpu"), "unseeded-rng")
+    assert finding.headline == "the runs differ because NumPy's global generator was never seeded"
+
+
+def test_a_second_cause_behind_the_first_is_reported_too():
+    def jitter():
+        return np.random.rand() + hash("text") % 1000 / 1000
+
+    report = ddpkit.check(train, args=(jitter,), device="cpu")
+    assert [(f.kind, f.basis) for f in errors(report)] == [
+        ("unseeded-rng", "confirmed"),
+        ("hash-order", "confirmed"),
+    ]
+
+
+def test_a_seed_made_from_a_strings_hash_is_hash_order():
+    def jitter():
+        return np.random.default_rng(abs(hash("experiment"))).random()
+
+    finding = only_error(ddpkit.check(train, args=(jitter,), device="cpu"), "hash-order")
+    assert 'hash("experiment")' in sources(finding)
+
+
+def test_the_line_where_a_sets_order_enters_is_shown():
+    def jitter():
+        names = list({f"class {number}" for number in range(50)})
+        return torch.tensor([names.index(f"class {number}") / 50 for number in range(4)])
+
+    finding = only_error(ddpkit.check(train, args=(jitter,), device="cpu"), "hash-order")
+    assert finding.locations[0].source.startswith("names = list(")
+
+
+def test_a_consequence_of_the_cause_is_only_a_note():
+    def job(rank, world_size):
+        data = torch.arange(240.0).reshape(60, 4) / 240
+        part, _ = random_split(data, [48, 12])
+        model, optimizer = setup(rank)
+        for inputs in DataLoader(part, 8, sampler=DistributedSampler(part)):
+            step(model, optimizer, inputs)
+
+    assert "as a result, the shards" in str(only_error(ddpkit.check(job, device="cpu"), "unseeded-rng"))
+
+
+def test_an_unknown_cause_is_not_blamed_on_a_seed():
+    finding = only_error(
+        ddpkit.check(train, args=(lambda: os.getpid() % 997 / 997,), device="cpu"), "runs-differ"
+    )
+    assert (finding.step, finding.basis) == (1, "observed")
+    assert "in the batch" in finding.headline
+
+
+def test_resuming_from_its_own_checkpoint_is_said(tmp_path):
+    def job(rank, world_size):
+        model, optimizer = setup(rank)
+        np.random.rand()
+        if (tmp_path / "last.pt").exists():
+            model.load_state_dict(torch.load(tmp_path / "last.pt"))
+        step(model, optimizer)
+        if rank == 0:
+            torch.save(model.state_dict(), tmp_path / "last.pt")
+
+    report = ddpkit.check(job, device="cpu")
+    [finding] = report.findings
+    assert (report.verdict, finding.kind) == ("inconclusive", "runs-differ")
+    assert "last.pt, which the first run wrote" in finding.headline
+    assert "torch.load" in sources(finding)
+
+
+def test_clocks_ids_and_unused_draws_are_no_fault():
+    def job(rank, world_size):
+        began = time.perf_counter()
+        net()  # weights that are drawn before the seed, and never used
+        train(rank, world_size, lambda: 0)
+        print(time.ctime(), time.perf_counter() - began, os.getpid(), {"a", "b", "c"})
+        ddpkit.log(seconds=time.perf_counter() - began)
+
+    report = ddpkit.check(job, repeats=3, device="cpu")
+    assert report.ok, report
+    assert report.coverage["runs"] == 3
+
+
+def test_one_run_leaves_reproducibility_unchecked():
+    report = ddpkit.check(train, args=(lambda: random.random(),), repeats=1)
+    assert (report.ok, len(report.runs)) == (True, 1)
+    assert "reproducibility was not checked" in report.findings[-1].headline
+
+
+@pytest.mark.parametrize(
+    ("flag", "expected"),
+    [
+        ("none", ["(bilinear) backward will vary unless", "(bicubic) backward will vary, and", "onvolution"]),
+        ("deterministic", ["(bicubic) backward will raise"]),
+        ("benchmark", ["(bicubic) backward will raise", "cudnn.benchmark"]),
+    ],
+)
+def test_what_will_vary_on_a_gpu_is_predicted(flag, expected):
+    def job(rank, world_size):
+        model, optimizer = setup(rank, lambda: nn.Conv2d(1, 1, 1))
+        torch.use_deterministic_algorithms(flag != "none")
+        torch.backends.cudnn.benchmark = flag == "benchmark"
+        small = F.avg_pool2d(model(torch.randn(1, 1, 8, 8)), 2)
+        smooth = F.interpolate(small, scale_factor=2, mode="bilinear")
+        F.interpolate(smooth, scale_factor=2, mode="bicubic").sum().backward()
+        optimizer.step()
+
+    report = ddpkit.check(job, device="cpu")
+    assert report.ok
+    assert [(f.kind, f.basis) for f in report.findings] == [("gpu-nondeterministic-op", "predicted")] * len(
+        expected
+    )
+    assert all(words in str(report) for words in expected)
+    [bicubic] = [finding for finding in report.findings if "bicubic" in finding.headline]
+    assert 'mode="bicubic"' in sources(bicubic)
+    assert "ddpkit.ops.interpolate" in bicubic.help

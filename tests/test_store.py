@@ -1,0 +1,140 @@
+import json
+import math
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from support import only_error, setup, step
+
+import ddpkit
+from ddpkit.records import store
+
+FORMAT_1 = Path(__file__).parent / "fixtures" / "format-1"
+
+
+def job(rank, world_size):
+    ddpkit.log(loss=step(*setup(rank)))
+    print("héllo", rank)
+    return {
+        "tensors": [torch.ones(2, 3).bfloat16().T, torch.tensor(7), torch.empty(0), torch.eye(2).to_sparse()],
+        "arrays": (np.arange(3), np.float32(1.5)),
+        3: [None, True, "text", float("nan"), {"float": "inf"}],
+    }
+
+
+@pytest.fixture(scope="module")
+def run():
+    return ddpkit.launch(job)
+
+
+@pytest.fixture
+def saved(run, tmp_path):
+    run.save(tmp_path / "run")
+    return tmp_path / "run"
+
+
+def test_a_saved_run_opens_whole(run, saved):
+    loaded = ddpkit.load(saved)
+    torch.testing.assert_close(loaded.results[1]["tensors"], run.results[1]["tensors"], rtol=0, atol=0)
+    array, number = loaded.results[1]["arrays"]
+    assert (array.tolist(), number, type(number)) == ([0, 1, 2], 1.5, np.float32)
+    assert loaded.results[0][3][:3] + loaded.results[0][3][4:] == [None, True, "text", {"float": "inf"}]
+    assert math.isnan(loaded.results[0][3][3])
+    assert loaded.metrics.equals(run.metrics)
+    assert loaded.calls.equals(run.calls)
+    assert (loaded.output, loaded.hash_seeds) == (["héllo 0\n", "héllo 1\n"], run.hash_seeds)
+    assert ddpkit.compare(run, loaded).identical
+
+
+def test_a_run_of_format_1_still_opens():
+    run = ddpkit.load(FORMAT_1)
+    finding = only_error(run, "replica-drift")
+    assert (finding.step, finding.locations[0].source) == (1, "loss = model.module(inputs).square().mean()")
+    assert run.results[1]["weight"].shape == (2, 4)
+    assert (run.output, list(run.metrics.step)) == (["rank 0 done\n", "rank 1 done\n"], [1, 2, 1, 2])
+    assert only_error(ddpkit.Run(run._recording), "replica-drift").step == 1  # diagnosed anew from its events
+
+
+def test_other_results_keep_a_repr_and_a_fingerprint(tmp_path):
+    def models(rank, world_size, seed):
+        torch.manual_seed(seed)
+        return torch.nn.Linear(2, 2)
+
+    with pytest.warns(UserWarning, match="results of type Linear"):
+        ddpkit.launch(models, args=(0,)).save(tmp_path)
+    assert ddpkit.load(tmp_path).results[0].repr.startswith("Linear(")
+    assert ddpkit.compare(tmp_path, ddpkit.launch(models, args=(0,))).identical
+    assert not ddpkit.compare(tmp_path, ddpkit.launch(models, args=(1,))).identical
+
+
+def test_a_pickle_in_the_arrays_is_not_loaded(saved):
+    np.savez(saved / "results.npz", **{"0": np.array([print], dtype=object)})
+    with pytest.raises(ValueError, match=r"damaged.*allow_pickle"):
+        ddpkit.load(saved)
+
+
+@pytest.mark.parametrize("holds", ["notes.txt", "run.json", "a run and notes.txt"])
+def test_only_a_run_is_ever_replaced(run, saved, holds):
+    run.save(saved)
+    folder = saved if "a run" in holds else saved.with_name("mine")
+    folder.mkdir(exist_ok=True)
+    (folder / holds).write_text("{}")
+    with pytest.raises(ValueError, match="will not replace"):
+        run.save(folder)
+    assert (folder / holds).read_text() == "{}"
+
+
+def test_a_save_that_fails_leaves_the_old_run(run, saved, monkeypatch):
+    def disk_full(*args, **kwargs):
+        raise OSError("no space left")
+
+    monkeypatch.setattr(np, "savez", disk_full)
+    with pytest.raises(OSError, match="no space"):
+        run.save(saved)
+    assert [path.name for path in saved.parent.iterdir()] == ["run"]
+    assert ddpkit.compare(run, saved).identical
+
+
+def test_a_journal_opens_up_to_any_cut(saved, tmp_path):
+    whole = (saved / "rank-1.jsonl").read_bytes()
+    (tmp_path / "job").mkdir()
+    shutil.copy(saved / "rank-0.jsonl", tmp_path / "job")
+    seen = set()
+    for cut in range(0, whole.index(b'{"e":"end"'), 23):
+        (tmp_path / "job" / "rank-1.jsonl").write_bytes(whole[:cut])
+        run = ddpkit.load(tmp_path / "job")
+        assert {finding.kind for finding in run.findings} == {"not-checked"}
+        seen.add(len(run.metrics))
+    assert seen == {1, 2}
+
+
+def edit_manifest(folder, **changes):
+    (folder / "run.json").write_text(json.dumps({**json.loads((folder / "run.json").read_text()), **changes}))
+
+
+def edit_journal(folder, old, new):
+    (folder / "rank-0.jsonl").write_text((folder / "rank-0.jsonl").read_text().replace(old, new, 1))
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda folder: edit_manifest(folder, format=2), "has format 2.*upgrade ddpkit"),
+        (lambda folder: edit_journal(folder, '"format":1', '"format":9'), "has format 9.*upgrade ddpkit"),
+        (lambda folder: edit_journal(folder, '{"e":"rank"', "\0\0"), "rank-0.jsonl is damaged at line 2"),
+        (lambda folder: edit_journal(folder, '"rank":0', '"rank":"0"'), "damaged at line 2"),
+        (lambda folder: edit_manifest(folder, files=["../run/rank-0.jsonl"]), "is damaged"),
+        (lambda folder: edit_manifest(folder, findings=[{}]), "is damaged"),
+        (lambda folder: (folder / "run.json").write_text("{"), "run.json is damaged"),
+        (lambda folder: (folder / "results.npz").write_text("PK"), "is damaged"),
+        (lambda folder: (folder / "rank-1.jsonl").unlink(), "rank-1.jsonl is missing"),
+        (shutil.rmtree, "is missing"),
+        (lambda folder: [path.unlink() for path in folder.iterdir()], "holds no run"),
+    ],
+)
+def test_a_damaged_or_newer_run_gets_a_clear_message(saved, damage, message):
+    damage(saved)
+    with pytest.raises(store.BadRecord, match=message):
+        ddpkit.load(saved)
