@@ -93,7 +93,6 @@ def _execute(parameters: dict[str, Any], executed: Path) -> str:
         import papermill
         from jupyter_client.kernelspec import KernelSpecManager
         from jupyter_client.manager import AsyncKernelManager
-        from nbclient.exceptions import DeadKernelError
     except ImportError as error:
         raise BadInput(f"report needs {error.name}; install it with: pip install 'ddpkit[lab]'") from None
 
@@ -115,13 +114,14 @@ def _execute(parameters: dict[str, Any], executed: Path) -> str:
             parameters,
             kernel_name="python3",
             kernel_manager_class=OwnInterpreter,
+            extra_arguments=["--log-level=CRITICAL"],  # or an interrupt brings a traceback of its own
             start_timeout=600,
             progress_bar={"desc": "report", "leave": False},
         )
     except papermill.PapermillExecutionError as error:
         return f"{error.ename}: {error.evalue}"
-    except DeadKernelError:
-        return "the notebook's kernel was ended"
+    except RuntimeError as error:
+        return f"the notebook's kernel did not start, or was ended ({error})"
     finally:
         shutil.rmtree(sockets, ignore_errors=True)
     return ""

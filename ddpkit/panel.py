@@ -21,6 +21,9 @@ from .views.pacing import Pace
 LAUNCH_CONTROLS = {"world_size": MOST_RANKS, "threads": 1024}  # and the most that each may be
 CURVE_SECONDS = 0.7  # a job that ends sooner is drawn once, after its verdict
 
+# For each cell, the stop signal of the panels that its latest execution made.
+_stops: dict[str, list[tuple[int | None, threading.Event]]] = {}
+
 
 def explore(fn: Callable[..., Any], controls: Mapping[str, Any], **launch_options: Any) -> "Panel":
     """Show a panel that runs `fn` with two settings, A and B, and compares the runs.
@@ -84,7 +87,7 @@ class Panel:
         self._experiment = experiment
         self._screen, self._pace = notebook.Screen(), Pace(live.REDRAW_SECONDS)
         self._bundle: dict[str, Any] = {"text/plain": "an A/B panel whose first comparison has not ended"}
-        self._cell = notebook.current_cell()
+        self._execution = notebook.execution_count()
 
     @property
     def runs(self) -> dict[str, list[Run]]:
@@ -96,7 +99,7 @@ class Panel:
         return live.running_html([title], recording, standing, lines=4)
 
     def _ipython_display_(self) -> None:
-        if notebook.current_cell() != self._cell:
+        if notebook.execution_count() != self._execution:
             notebook.Screen().show(self._bundle)
 
     def __repr__(self) -> str:
@@ -137,6 +140,7 @@ class LivePanel(Panel):
         self._idle.set()
         self._switching = threading.Lock()  # keeps the buttons in step with that
         self._board = Board(experiment.controls, self._run, self._run_again, self._stop.set)
+        self._succeed_earlier_panels()
         self._bundle |= self._board.reference
         self._screen.show(self._bundle)
         self._start(afresh=False)
@@ -146,6 +150,15 @@ class LivePanel(Panel):
         """As on show, under "A" and "B". It waits for a comparison under way, so that Run All works."""
         self._idle.wait()
         return self._experiment.runs
+
+    def _succeed_earlier_panels(self) -> None:
+        """Running a cell again clears its old panel, and with it the only button that could stop that job."""
+        stops = _stops.setdefault(notebook.cell_identity(), [])
+        for execution, stop in list(stops):
+            if execution != self._execution:
+                stop.set()
+                stops.remove((execution, stop))
+        stops.append((self._execution, self._stop))
 
     def _run(self) -> None:
         self._start(afresh=True)

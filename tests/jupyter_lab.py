@@ -77,8 +77,9 @@ def jupyter_lab(folder):
     places = {f"JUPYTER_{kind.upper()}_DIR": str(private / kind) for kind in ("config", "data", "runtime")}
     environment = {**os.environ, **places, "IPYTHONDIR": str(private / "ipython"), "JUPYTER_TOKEN": token}
     environment["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    options = ["--no-browser", "--allow-root", "--ip=127.0.0.1", "--port=0", "--expose-app-in-browser"]
-    options += ["--LabApp.extension_manager=readonly", "--LabApp.news_url=None"]
+    options = ["--no-browser", "--allow-root", "--ip=127.0.0.1", "--port=0"]
+    options += ["--LabApp.expose_app_in_browser=True", "--LabApp.news_url=None"]
+    options += ["--LabApp.extension_manager=readonly"]
     options += ["--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate"]
     with (private / "server.log").open("w") as log:
         command = [sys.executable, "-m", "jupyterlab", *options]

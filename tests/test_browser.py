@@ -13,12 +13,19 @@ import ddpkit
 
 pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="needs chromium on PATH")
 
+NOTICE_A_CHANGE = """button => {
+    button.dataset.changed = "no";
+    new MutationObserver(() => { button.dataset.changed = "yes" })
+        .observe(button, {attributeFilter: ["disabled"]});
+}"""
 FAULTS = ["none", "drift", "deadlock", "raise", "endless", "unseeded"]
 CELLS = {
     "imports": f"import sys; sys.path.append({str(Path(__file__).parent)!r})\nimport ddpkit, shown_jobs",
     "panel": f"panel = ddpkit.explore(shown_jobs.train, {{'fault': {FAULTS}, 'lr': (0.1, 0.5, 0.1)}}, "
     "kwargs={'tally': 'tally'})",
     "runs": "print('runs:', *map(len, panel.runs.values()))",
+    "keep": "old = panel",
+    "old": "old.runs['A'][0].outcome",
     "launch": "ddpkit.launch(shown_jobs.held_up, args=('gate',))",
     "interrupt": "ddpkit.launch(shown_jobs.held_up, args=('never',))",
     "after": "ddpkit.launch(shown_jobs.train, kwargs={'fault': 'drift'})",
@@ -45,8 +52,9 @@ class Panel:
 
     def press(self, name):
         """Click, and wait until the job has started, so that no earlier verdict is taken for its own."""
+        self.button("Stop").evaluate(NOTICE_A_CHANGE)  # polling could miss a short job altogether
         self.button(name).click()
-        expect(self.button("Stop")).to_be_enabled()
+        expect(self.button("Stop")).to_have_attribute("data-changed", "yes")
 
     def settle(self):
         expect(self.button("Run")).to_be_enabled()
@@ -133,6 +141,16 @@ def test_an_export_of_a_live_panel_shows_the_first_comparison(lab, panel):
     html, _ = HTMLExporter(template_name="basic").from_notebook_node(saved)
     assert "A and B differ" in html
     assert 'alt="loss on rank 0' in html
+
+
+def test_running_the_cell_again_ends_the_job_of_the_old_panel(lab, panel):
+    panel.choose("A", "endless")
+    panel.press("Run")
+    run_cell(lab, "keep")
+    run_cell(lab, "panel")
+    expect(run_cell(lab, "old")).to_contain_text("interrupted")
+    expect(panel.verdict).to_contain_text("A and B differ")
+    panel.settle()
 
 
 def test_a_launch_shows_who_waits_and_then_shrinks(lab):

@@ -16,12 +16,21 @@ def kernel_shell() -> Any:
 
 def is_attended() -> bool:
     """Whether someone can click. papermill and nbconvert tell the kernel that nobody can answer input()."""
-    request = getattr(kernel_shell(), "parent_header", None) or {}
-    return bool(request.get("content", {}).get("allow_stdin"))
+    return bool(_request("content").get("allow_stdin"))
 
 
-def current_cell() -> int | None:
-    """The execution count, which tells one run of a cell from the next."""
+def cell_identity() -> str:
+    """The same each time a cell is run: its id, or its code where the front end sends no id."""
+    return str(_request("metadata").get("cellId") or _request("content").get("code"))
+
+
+def _request(part: str) -> dict[str, Any]:
+    """A part of the message that asked the kernel to run this cell."""
+    return dict((getattr(kernel_shell(), "parent_header", None) or {}).get(part, {}))
+
+
+def execution_count() -> int | None:
+    """It tells one run of a cell from the next."""
     return getattr(kernel_shell(), "execution_count", None)
 
 
