@@ -2,9 +2,11 @@
 
 import importlib.util
 import logging
+import re
 import shutil
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +15,8 @@ from .files import lessons
 
 KERNEL = {"display_name": "Python 3 (ipykernel)", "language": "python", "name": "python3"}
 STATIC_TYPES = ("text/plain", "text/html", "image/png")
+# How long a job took, and the folder in which torch was built, with which Gloo's errors begin.
+INCIDENTAL = re.compile(r" after \d+\.\d s|(?<=\[)/[\w./+-]+/(?=\w+\.(?:cc|cpp|h):\d+\])")
 
 
 class LessonFailed(RuntimeError):
@@ -35,17 +39,39 @@ def chosen_lessons(numbers: Sequence[str]) -> list[Path]:
     return [by_number[number.zfill(2)] for number in numbers] or list(by_number.values())
 
 
+@contextmanager
+def own_kernel() -> Iterator[type]:
+    """A kernel manager that runs this interpreter, on sockets that no other user can reach."""
+    from jupyter_client.kernelspec import KernelSpecManager
+    from jupyter_client.manager import AsyncKernelManager
+
+    class OwnInterpreter(AsyncKernelManager):
+        def __init__(self, **options: Any) -> None:
+            # With no folder to find kernels in, "python3" is ipykernel's own, which is sys.executable.
+            kernels = KernelSpecManager(kernel_dirs=[])
+            super().__init__(kernel_spec_manager=kernels, transport="ipc", ip=f"{sockets}/kernel", **options)
+
+    with tempfile.TemporaryDirectory(prefix="ddpkit-") as sockets:
+        yield OwnInterpreter
+
+
 def execute(lesson: Path, parameters: Mapping[str, Any] | None = None) -> Any:
     """The notebook after a run in a folder of its own. The file is left as it is."""
     need_lab_extra("papermill")
     import papermill
 
     logging.getLogger("papermill").setLevel(logging.ERROR)
-    with tempfile.TemporaryDirectory(prefix="ddpkit-course-") as folder:
-        copy = shutil.copy(lesson, folder)
+    with tempfile.TemporaryDirectory(prefix="ddpkit-course-") as folder, own_kernel() as manager:
         try:
             notebook = papermill.execute_notebook(
-                copy, None, dict(parameters or {}), cwd=folder, progress_bar=False, start_timeout=180
+                shutil.copy(lesson, folder),
+                None,
+                dict(parameters or {}),
+                cwd=folder,
+                progress_bar=False,
+                kernel_manager_class=manager,
+                start_timeout=180,
+                extra_arguments=["--log-level=CRITICAL"],  # papermill's way of ending it logs an error
             )
         except papermill.PapermillExecutionError as error:
             raise LessonFailed(
@@ -62,7 +88,8 @@ def tidied(notebook: Any) -> Any:
         outputs: list[Any] = []
         for output in cell.get("outputs", []):
             if "data" in output:
-                output.data = {kind: value for kind, value in output.data.items() if kind in STATIC_TYPES}
+                kinds = [kind for kind in STATIC_TYPES if kind in output.data]
+                output.data = {kind: INCIDENTAL.sub("", output.data[kind]) for kind in kinds}
             if outputs and output.output_type == "stream" and outputs[-1].get("name") == output.name:
                 outputs[-1].text += output.text  # how a stream was cut up is a matter of timing
             else:

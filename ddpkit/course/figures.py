@@ -48,14 +48,17 @@ def draw_deliveries(panels: Mapping[str, Deliveries], images: int) -> Picture:
                     by_epoch[epoch], heights, **rank_style(rank) | {"linestyle": ""}, label=f"rank {rank}"
                 )
         one.set_title(f"{title}: {repeated} repeated, {missed} missed", fontsize=11)
-        one.set(ylabel="epoch", yticks=range(epochs), ylim=(epochs - 0.5, -0.5))
+        one.set(ylabel="epoch", ylim=(epochs - 0.5, -0.5))
+        one.set_yticks(range(epochs), [str(epoch + 1) for epoch in range(epochs)])  # as findings count them
         one.tick_params(bottom=False)
     for index, image in enumerate(load_digits()[0].tensors[0][:images]):
         axes[-1].imshow(image[0], cmap="gray_r", extent=(index - 0.45, index + 0.45, 0, 1), aspect="auto")
     axes[-1].set(xlim=(-0.6, images - 0.4), xticks=range(images), yticks=[], xlabel="image")
     axes[-1].spines[:].set_visible(False)
     keys = {label: key for one in axes for key, label in zip(*one.get_legend_handles_labels())}
-    figure.legend([keys[label] for label in sorted(keys)], sorted(keys), loc="outside right", frameon=False)
+    figure.legend(
+        [keys[label] for label in sorted(keys)], sorted(keys), loc="outside right center", frameon=False
+    )
     return figure
 
 

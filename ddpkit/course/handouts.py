@@ -59,7 +59,7 @@ def _title(notebook: Any) -> str:
 
 
 def _page(title: str, body: str) -> str:
-    from pygments.formatters import HtmlFormatter
+    from pygments.formatters import HtmlFormatter  # type: ignore[import-untyped]
 
     style = HtmlFormatter().get_style_defs(".highlight") + Path(__file__).with_suffix(".css").read_text()
     return PAGE.format(title=html.escape(title), style=style, body=body)

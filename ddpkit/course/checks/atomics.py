@@ -42,9 +42,9 @@ def _loss_and_gradient(rank: int, world_size: int, loss_of: Any) -> tuple[float,
 
 
 def pixel_loss(attempt: Any, options: dict[str, Any]) -> Grade:
-    loss, gradient = launch(_loss_and_gradient, ONE_RANK, attempt).results[0]
-    target, target_gradient = launch(_loss_and_gradient, ONE_RANK, _reference).results[0]
-    report = check(_loss_and_gradient, {**ONE_RANK, "args": (attempt,)}, repeats=1)
+    loss, gradient = launch(_loss_and_gradient, options | ONE_RANK, attempt).results[0]
+    target, target_gradient = launch(_loss_and_gradient, options | ONE_RANK, _reference).results[0]
+    report = check(_loss_and_gradient, {**options, **ONE_RANK, "args": (attempt,)}, repeats=1)
     risks = [finding for finding in report.findings if finding.kind == "gpu-nondeterministic-op"]
     rows: list[Row] = [("the loss", loss, target), ("ops predicted to raise on CUDA", len(risks), 0)]
     if not close(loss, target) or not torch.allclose(gradient, target_gradient, atol=1e-6):
