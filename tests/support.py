@@ -1,5 +1,6 @@
 """Small pieces that many tests' jobs are made of."""
 
+import re
 import subprocess
 import sys
 import time
@@ -46,6 +47,11 @@ def only_error(outcome, kind):
 
 def sources(finding):
     return " | ".join(at.source for at in finding.locations)
+
+
+def printed(run):
+    """Each rank's output, less the line with which some releases of Gloo announce themselves."""
+    return [re.sub(r"\[Gloo\].*\n", "", output) for output in run.output]
 
 
 def command(*args, **options):

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from support import batch, is_gone, only_error, setup, sources, step
+from support import batch, is_gone, only_error, printed, setup, sources, step
 from torch import nn
 
 import ddpkit
@@ -96,7 +96,7 @@ def test_ranks_stuck_in_nccl_are_diagnosed_and_stopped():
 
     run = ddpkit.launch(job, allow_failure=True)
     assert "broadcast" in only_error(run, "collective-mismatch").headline
-    assert all(is_gone(int(output.split()[0])) for output in run.output)
+    assert all(is_gone(int(output.split()[0])) for output in printed(run))
     assert ddpkit.launch(train).findings == []
 
 

@@ -14,7 +14,7 @@ import psutil
 import pytest
 import torch
 import torch.distributed as dist
-from support import eventually, is_gone, only_error, setup, sources, step
+from support import eventually, is_gone, only_error, printed, setup, sources, step
 from torch.utils.data import DataLoader, Dataset
 
 import ddpkit
@@ -193,7 +193,7 @@ def test_the_rank_that_died_is_named_and_not_its_peers(death, watch):
     assert finding.ranks == [1]
     assert "die()" in sources(finding) or death.endswith(("4", "KILL", "TERM"))
     assert len(run.metrics) == 3
-    assert all(is_gone(int(output.split()[1])) for output in run.output)
+    assert all(is_gone(int(output.split("alive")[1].split()[0])) for output in run.output)
 
 
 def test_a_rank_that_exits_quietly_ends_the_job():
@@ -291,7 +291,7 @@ def test_a_million_lines_are_kept_on_disk(capsys):
             print(number)
 
     run = ddpkit.launch(job, world_size=1)
-    assert run.output[0].splitlines() == [str(number) for number in range(1_000_000)]
+    assert printed(run)[0].splitlines() == [str(number) for number in range(1_000_000)]
     assert run._recording.ranks[0].output._kept.fileno() > 2
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from support import only_error, setup, step
+from support import only_error, printed, setup, step
 
 import ddpkit
 from ddpkit.records import store
@@ -44,7 +44,7 @@ def test_a_saved_run_opens_whole(run, saved):
     assert math.isnan(loaded.results[0][3][3])
     assert loaded.metrics.equals(run.metrics)
     assert loaded.calls.equals(run.calls)
-    assert (loaded.output, loaded.hash_seeds) == (["héllo 0\n", "héllo 1\n"], run.hash_seeds)
+    assert (printed(loaded), loaded.hash_seeds) == (["héllo 0\n", "héllo 1\n"], run.hash_seeds)
     assert ddpkit.compare(run, loaded).identical
 
 

@@ -108,10 +108,11 @@ def _update_cause(replicas: Replicas, steps: dict[int, Event]) -> Cause:
     for rank, step in steps.items():
         for ours, theirs in zip(first["settings"], step["settings"]):
             for name in (name for name in ours | theirs if ours.get(name) != theirs.get(name)):
+                mine, other = _told_apart(ours.get(name), theirs.get(name))
                 scheduler = first.get("scheduler") or step.get("scheduler") if first["step"] else ()
                 return Cause(
-                    f"the optimizer's {'learning rate' if name == 'lr' else name} is {ours.get(name)} on rank "
-                    f"{min(steps)} and {theirs.get(name)} on rank {rank}",
+                    f"the optimizer's {'learning rate' if name == 'lr' else name} is {mine} on rank "
+                    f"{min(steps)} and {other} on rank {rank}",
                     "step the scheduler on every rank, with a value that has been all_reduced"
                     if scheduler
                     else "set it from values that are the same on every rank",
@@ -129,3 +130,9 @@ def _update_cause(replicas: Replicas, steps: dict[int, Event]) -> Cause:
         [replicas.optimizer["site"]],
         f"ruled out: {agreed}, and so were the optimizer's settings and a sample of its state",
     )
+
+
+def _told_apart(a: object, b: object) -> tuple[str, str]:
+    """Short forms of two settings, unless those look the same."""
+    short = [f"{value:.6g}" if isinstance(value, float) else str(value) for value in (a, b)]
+    return (short[0], short[1]) if short[0] != short[1] else (str(a), str(b))

@@ -169,8 +169,9 @@ def _everyone_must(calls: list[Call]) -> str:
 
 
 def _word_absence(finding: Finding, calls: dict[int, Call], fault: Fault, waiting: Waiting) -> None:
+    waits = {rank: _activity(call) for rank, call in calls.items()}
     gone = {rank: _departure(waiting, rank) for rank in fault.absent}
-    finding.headline = _sentence({rank: _activity(call) for rank, call in calls.items()} | gone, ", but ")
+    finding.headline = f"{_sentence(waits, ' while ')}, but {_sentence(gone, ' and ')}"
     call = next(iter(calls.values()))
     if any(rank not in waiting.ranks for rank in fault.absent):
         finding.help = "pass the number of ranks that are really started as world_size"

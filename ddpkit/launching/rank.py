@@ -46,10 +46,9 @@ def main(request: dict[str, Any], listener: int | None) -> NoReturn:
         status = 0
     except SystemExit as leaving:
         status = lifecycle.exit_code(leaving)
-    except BaseException as error:
-        print(
-            lifecycle.short_traceback(error) if sites.cell_names else traceback.format_exc(), file=sys.stderr
-        )
+    except BaseException:
+        if not sites.cell_names:  # in a notebook, the finding shows it, and a peer's would only mislead
+            traceback.print_exc()
     lifecycle.flush_output()
     os._exit(status)  # an orderly shutdown can hang or abort in Gloo's teardown
 

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from . import groups, models, sites
-from .internals import arguments_of, private
+from .internals import arguments_of, private, reduce_op_of
 from .journal import journal
 from .lifecycle import summarize
 from .patching import Observation, observe, uncompiled
@@ -95,7 +95,7 @@ def _note(name: str, args: Any, given: dict[str, Any]) -> int | None:
     backward = private("graph_task_id")() != -1
     tensors = [] if shown is None else _flat(args[shown])
     compared = tensors if sized is None or sized == shown else _flat(args[sized])
-    reduce = REDUCE_OPS[given["reduce_op"].op()] if "reduce_op" in given else ""
+    reduce = REDUCE_OPS[reduce_op_of(given["reduce_op"])] if "reduce_op" in given else ""
     error = sys.exception()
     threaded = not backward and threading.current_thread() is not threading.main_thread()
     site = site or (models.backward_site if backward else ())  # CUDA runs backward on another thread

@@ -1,7 +1,9 @@
 """Every private PyTorch name that the probes rely on. A test resolves each, so a move fails clearly."""
 
 import pkgutil
+import sys
 from functools import cache
+from types import FrameType
 from typing import Any
 
 NAMES = {
@@ -56,6 +58,17 @@ def number_of(node: Any) -> int:
 def identity_of(generator: Any) -> int:
     """The same for all Python wrappers of one torch.Generator."""
     return int(generator._cdata)
+
+
+def reduce_op_of(boxed: Any) -> int:
+    """The number of a c10d op's ReduceOp. Older releases show it only in the Python caller's options."""
+    if boxed._has_method("op"):
+        return int(boxed.op())
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and not frame.f_code.co_filename.endswith("distributed_c10d.py"):
+        frame = frame.f_back
+    options = frame.f_locals.get("opts") if frame else None
+    return int(options.reduceOp.op) if hasattr(options, "reduceOp") and options else 0  # DDP's own are sums
 
 
 def local_shard(dtensor: Any) -> Any:

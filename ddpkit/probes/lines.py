@@ -38,6 +38,8 @@ def _on_event(frame: FrameType, event: str, value: Any) -> Any:
     global _running
     if not sites.is_user_file(frame.f_code.co_filename):
         return None
+    if event == "line" and _running == (frame, frame.f_lineno):  # a comprehension going round
+        return _on_event
     if _running is not None:
         _after_line(*_running, value if event == "return" else None)
     now: FrameType | None = frame.f_back if event == "return" else frame

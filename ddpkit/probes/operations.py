@@ -68,8 +68,11 @@ class Watcher(private("DispatchMode")):  # type: ignore[misc]
         return result
 
 
+_watcher = Watcher()  # torch 2.9 crashes if its own stack holds the only reference to a mode
+
+
 def install() -> None:
-    Watcher().__enter__()
+    _watcher.__enter__()
 
 
 def flush() -> None:
