@@ -18,7 +18,7 @@ def draw_digits(digits: TensorDataset, count: int = 12) -> Picture:
     figure, axes = new_figure(1, count, size=(8, 1.35))
     figure.suptitle(f"The first {count} of {len(digits):,} images, with their labels")
     for one, image, label in zip(axes, *digits.tensors):
-        one.imshow(image[0].cpu(), cmap="gray_r")
+        one.imshow(image[0].cpu().numpy(), cmap="gray_r")
         one.set(xticks=[], yticks=[], xlabel=str(int(label)))
         one.spines[:].set_visible(False)
     return figure
@@ -52,7 +52,7 @@ def draw_deliveries(panels: Mapping[str, Deliveries], images: int) -> Picture:
         one.set_yticks(range(epochs), [str(epoch + 1) for epoch in range(epochs)])  # as findings count them
         one.tick_params(bottom=False)
     for index, image in enumerate(load_digits()[0].tensors[0][:images]):
-        axes[-1].imshow(image[0], cmap="gray_r", extent=(index - 0.45, index + 0.45, 0, 1), aspect="auto")
+        axes[-1].imshow(image[0].numpy(), cmap="gray_r", extent=(index - 0.45, index + 0.45, 0, 1), aspect="auto")
     axes[-1].set(xlim=(-0.6, images - 0.4), xticks=range(images), yticks=[], xlabel="image")
     axes[-1].spines[:].set_visible(False)
     keys = {label: key for one in axes for key, label in zip(*one.get_legend_handles_labels())}

@@ -60,6 +60,6 @@ def _peek_twice(rank: int, world_size: int, attempt: Any) -> dict[str, bool]:
 def peek(attempt: Any, options: dict[str, Any]) -> Grade:
     facts = launch(_peek_twice, ONE_RANK, attempt).results[0]
     rows = [(fact, "yes" if holds else "no", "yes") for fact, holds in facts.items()]
-    for fact in (fact for fact, holds in facts.items() if not holds):
-        raise NotYet(f"the target is a sampler that {fact}", rows)
+    if unmet := [fact for fact, holds in facts.items() if not holds]:
+        raise NotYet(f"we want a sampler that also {unmet[0]}", rows)
     return Grade(True, "it samples at random, and dropout will never know", rows)

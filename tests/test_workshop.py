@@ -1,0 +1,158 @@
+"""The commands, data and guide that an instructor relies on."""
+
+import hashlib
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+import time
+import urllib.error
+import urllib.request
+from pathlib import Path
+
+import nbformat
+import pytest
+import torch
+
+from ddpkit import doctor
+from ddpkit.cli import main
+from ddpkit.course import load_digits, predict
+from ddpkit.course.files import DATA, lessons
+from ddpkit.course.handouts import handout
+from ddpkit.course.questions import all_questions
+
+DDPKIT = [sys.executable, "-m", "ddpkit"]
+
+
+def test_the_digits_are_the_documented_file():
+    assert (
+        hashlib.sha256((DATA / "digits.csv.gz").read_bytes()).hexdigest() in (DATA / "README.md").read_text()
+    )
+
+
+def test_the_split_is_disjoint_and_draws_nothing():
+    before = torch.get_rng_state()
+    train, test = load_digits()
+    assert torch.equal(before, torch.get_rng_state())
+    assert (len(train), len(test)) == (1440, 357)
+    images = torch.cat([train.tensors[0], test.tensors[0]])
+    assert len(images.unique(dim=0)) == 1797
+    assert (images.shape[1:], images.min(), images.max()) == ((1, 8, 8), 0, 1)
+
+
+@pytest.mark.parametrize("name", all_questions())
+def test_a_question_has_one_right_answer_and_the_guide_has_the_wrong_ones(name):
+    question, guide = predict(name), (Path(__file__).parents[1] / "docs/teaching.md").read_text()
+    misconceptions = [answer.misconception for answer in question.answers]
+    assert misconceptions.count("") == 1
+    assert all(misconception in guide for misconception in misconceptions)
+    assert question._repr_html_().count("<details") == len(question.answers) >= 3
+    assert not any(answer.feedback in repr(question) for answer in question.answers)
+
+
+def test_init_copies_the_course_and_never_overwrites(tmp_path, capsys):
+    folder = tmp_path / "my léssons"
+    assert main(["init", str(folder)]) == 0
+    first, second, third = (folder / lesson.name for lesson in lessons()[:3])
+    assert (folder / "data/digits.csv.gz").read_bytes() == (DATA / "digits.csv.gz").read_bytes()
+    first.write_text("my work")
+    second.unlink()
+    third.unlink()
+    third.symlink_to(tmp_path / "elsewhere")
+    assert main(["init", str(folder)]) == 0
+    assert first.read_text() == "my work"
+    assert second.read_bytes() == lessons()[1].read_bytes()
+    assert not (tmp_path / "elsewhere").exists()
+    assert "copied 1 file to" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("command", ["init", "lab", "handouts"])
+def test_a_file_is_not_a_folder(command, tmp_path, capsys):
+    (tmp_path / "file").write_text("mine")
+    assert main([command, str(tmp_path / "file")]) == 2
+    assert str(tmp_path / "file") in capsys.readouterr().err
+    assert (tmp_path / "file").read_text() == "mine"
+
+
+@pytest.mark.parametrize(("command", "module"), [("lab", "jupyterlab"), ("handouts", "nbconvert")])
+def test_the_missing_extra_is_named(command, module, tmp_path, capsys, monkeypatch):
+    monkeypatch.setitem(sys.modules, module, None)
+    assert main([command, str(tmp_path / "new")]) == 2
+    assert "pip install 'ddpkit[lab]'" in capsys.readouterr().err
+    assert not (tmp_path / "new").exists()
+
+
+def test_lab_serves_the_default_folder_with_jupyters_options(tmp_path):
+    options = ["--no-browser", "--allow-root", "--ip=127.0.0.1", "--port=0", "--IdentityProvider.token=ours"]
+    private = {name: str(tmp_path / name) for name in ("JUPYTER_RUNTIME_DIR", "JUPYTER_CONFIG_DIR")}
+    with subprocess.Popen(
+        [*DDPKIT, "lab", *options], cwd=tmp_path, env=os.environ | private, stderr=subprocess.PIPE, text=True
+    ) as lab:
+        try:
+            addresses = (re.search(r"http://127\.0\.0\.1:[1-9]\d*", line) for line in lab.stderr)
+            url = next(filter(None, addresses))[0] + "/api/contents?token=ours"
+            served = None
+            while served is None and lab.poll() is None:  # it prints its address just before it listens
+                try:
+                    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url) as reply:
+                        served = {entry["name"] for entry in json.load(reply)["content"]}
+                except urllib.error.URLError as error:
+                    assert isinstance(error.reason, ConnectionRefusedError)
+                    time.sleep(0.1)
+        finally:
+            lab.send_signal(signal.SIGTERM)
+            lab.communicate()
+    assert served >= {lesson.name for lesson in lessons()}
+    assert served == {path.name for path in (tmp_path / "ddpkit-lessons").iterdir()}
+
+
+def test_doctor_runs_two_ranks_and_only_warns_of_a_missing_compiler():
+    done = subprocess.run(
+        [*DDPKIT, "doctor"], env=os.environ | {"CXX": "no-such-compiler"}, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout
+    assert re.search(r"ok +all-reduce +1 \+ 2 = 3 on two ranks", done.stdout)
+    assert re.search(r"warn +compiler +no C\+\+ compiler\n +remedy: .*install g\+\+", done.stdout)
+    assert "macOS" in done.stdout
+    assert "WSL2" in done.stdout
+
+
+def test_doctor_fails_with_a_remedy_and_goes_on(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("ddpkit.course.digits.DATA", tmp_path)
+    monkeypatch.setattr(
+        doctor, "EXAMINATIONS", {name: doctor.EXAMINATIONS[name] for name in ("course", "widgets")}
+    )
+    assert main(["doctor"]) == 1
+    assert re.search(
+        r"FAIL +course .*digits.csv.gz.*\n +remedy: reinstall ddpkit\nok", capsys.readouterr().out
+    )
+
+
+def test_doctor_on_other_systems():
+    assert (doctor.system("darwin").state, doctor.system("win32").state) == ("warn", "FAIL")
+    assert "WSL2" in doctor.system("win32").remedy
+
+
+def test_handouts_run_a_lesson_and_export_it(tmp_path):
+    assert main(["handouts", str(tmp_path), "--solutions", "--lessons", "6"]) == 0
+    assert 'href="06_data_sharding.html"' in (tmp_path / "index.html").read_text()
+    page = (tmp_path / "06_data_sharding.html").read_text()
+    assert page.count("✓ passed") == 2
+    assert 'href="07_capstone.html"' in page
+
+
+def test_handouts_refuse_an_unknown_lesson(tmp_path, capsys):
+    assert main(["handouts", str(tmp_path), "--lessons", "9"]) == 2
+    assert "there is no lesson 9" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("lesson", lessons(), ids=lambda path: path.stem)
+def test_a_handout_is_offline_and_keeps_its_solutions_back(lesson):
+    notebook = nbformat.read(lesson, 4)
+    learners, instructors = handout(notebook, solutions=False), handout(notebook, solutions=True)
+    assert "✓ passed" in instructors
+    assert not re.search("✓ passed|# Solution|MENDED", learners)
+    assert "not yet" in learners
+    assert not re.search(r"<script|<link|@import|url\(|src=\"(?!data:)", instructors)
