@@ -41,3 +41,6 @@ test-torch: .venv-torch-$(TORCH)/installed
 
 benchmarks: install
 	for benchmark in benchmarks/[!_]*.py; do $(BIN)/python $$benchmark || exit; done
+
+notebooks: install
+	$(BIN)/python -m ddpkit.course.refresh

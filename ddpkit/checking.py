@@ -61,7 +61,8 @@ def investigate(job: Job, repeats: int, view: CheckView) -> Report:
 
     if repeats > 1:
         view.say(
-            f"{job.info['target']} will run {repeats} times, and more if the runs differ, with all its side effects, "
+            f"{job.info['target']} will run {repeats} times, and more if the runs differ, "
+            "with all its side effects, "
             "such as checkpoints. To run it once, pass --repeats 1 (repeats=1 in Python)."
         )
     laboratory = Laboratory(job, start)
@@ -106,7 +107,7 @@ def _report(
 
 
 def _fold_consequences(report: Report, cause: Finding, remedied: Run) -> None:
-    """An error that the remedy made vanish, such as a split that each rank drew anew, is part of that cause."""
+    """An error that vanished with the remedy, such as a split drawn anew, is part of that cause."""
     remaining = {finding.kind for finding in remedied.findings}
     for finding in errors_in(report.runs[0].findings):
         if finding.kind not in remaining:

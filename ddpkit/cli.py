@@ -108,7 +108,7 @@ def _check(options: argparse.Namespace) -> int:
 
 
 def _report(options: argparse.Namespace) -> int:
-    from .executing import plan_from, write_report
+    from .report_command import plan_from, write_report
 
     return write_report(plan_from(options), options.output)
 

@@ -153,7 +153,7 @@ class Inquiry:
     def _next_remedy(self, pair: Pair) -> Remedy | None:
         tried = [remedy.suspect.key for remedy in self.remedies if remedy.suspect]
         hash_tried = any(remedy.fixes_hash_seed for remedy in self.remedies)
-        for suspect in randomness.suspects(*pair):
+        for suspect in randomness.suspects(*pair, unsure=True):
             if suspect.key not in tried:
                 if suspect.reason == "varying" and not hash_tried:  # as with seed = hash(name)
                     return Remedy(pair, entered_at=suspect.owner.locate(suspect.draw["seeded_at"], 2))
@@ -179,10 +179,14 @@ class Inquiry:
         finding = Finding(
             "runs-differ",
             "note",
-            f"the second run read {read['path']}, which the first run wrote, so the two cannot be expected to agree",
+            f"the second run read {read['path']}, which the first run wrote, "
+            "so the two cannot be expected to agree",
             locations=process.locate(read["site"]),
             notes=[f"it was opened at {where(read['site'])}"],
-            help="have each run start afresh, say with a new output folder, or check a single run with --repeats 1",
+            help=(
+                "have each run start afresh, say with a new output folder, "
+                "or check a single run with --repeats 1"
+            ),
         )
         two_runs.describe_start(finding, self.difference)
         finding.notes.append(f"the runs first differ {self.difference}")
@@ -191,7 +195,10 @@ class Inquiry:
     def _conclusions(self) -> list[Finding]:
         if self.pair is None:
             findings = self._name(self.remedies)
-            proof = f"with {' and '.join(map(str, self.remedies))} from outside, {count(len(self.agreeing), 'run')} agreed bit for bit"
+            proof = (
+                f"with {' and '.join(map(str, self.remedies))} from outside, "
+                f"{count(len(self.agreeing), 'run')} agreed bit for bit"
+            )
             for finding in findings:
                 finding.basis = "confirmed"
                 finding.notes.append(proof)

@@ -1,4 +1,4 @@
-"""Each faulty script gives one finding, of the right kind and on the right line; its mended twin gives none."""
+"""Each faulty script gives one finding of the right kind and line, and its mended twin gives none."""
 
 import json
 import re

@@ -1,4 +1,4 @@
-"""Real ranks that really hang, abort or exchange garbage, and healthy ones that only look as if they might."""
+"""Real ranks that hang, abort or exchange garbage, and healthy ones that look as if they might."""
 
 import threading
 import time
@@ -110,6 +110,24 @@ def uneven_loaders(rank, world_size):
         step(model, optimizer, inputs)
 
 
+def logs_on_rank_0(rank, world_size):
+    model, optimizer = setup(rank)
+    for _ in range(3):
+        loss = step(model, optimizer)
+        if rank == 0:
+            dist.all_reduce(loss.detach())
+
+
+def breaks_on_rank_0(rank, world_size):
+    model, optimizer = setup(rank)
+    for epoch in range(3):
+        for inputs in DataLoader(torch.randn(12, 4), batch_size=6):
+            step(model, optimizer, inputs)
+        if (rank, epoch) == (0, 1):
+            break
+    dist.barrier()
+
+
 def barrier_in_finally(rank, world_size):
     try:
         dist.all_reduce(torch.ones(1) * (1 // rank))
@@ -135,6 +153,8 @@ FAULTS = {
     validates_through_the_wrapper: ["rank 0 ran a forward pass through the DDP wrapper", "ddp.module"],
     bypasses_on_one_rank: ["rank 1's forward pass went around the DDP wrapper"],
     uneven_loaders: ["rank 0 finished after 7 steps", "ran out after 7 batches"],
+    logs_on_rank_0: ["every rank must call all_reduce"],
+    breaks_on_rank_0: ["rank 0 left the training loop after 4 steps", "leave the loop together"],
     barrier_in_finally: ["while handling ZeroDivisionError"],
 }
 

@@ -18,7 +18,7 @@ def train(rank, world_size, change="", steps=4, hooks=False):
 
     model, optimizer = setup(rank + (change == "initial weights"))
     if hooks:
-        model.module[1].register_forward_hook(lambda module, args, out: [out.detach().mean()] and None)
+        model.module[1].register_forward_hook(lambda module, args, out: [].append(out.detach().mean()))
     for number in range(1, steps + 1):
         optimizer.zero_grad()
         optimizer.param_groups[0]["lr"] = 0.2 if change == "update" and number == 3 else 0.1

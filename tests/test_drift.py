@@ -46,7 +46,7 @@ def skip_the_step(rank, model, optimizer):
     [
         (scale_a_gradient, "before the step", "averaged, then changed differently|1 of 4 parameters: 2.bias"),
         (skip_the_step, "before the step", "only rank 0 took this optimizer step"),
-        (clamp_a_weight, "between", "weights were changed on some ranks only|1 of 4 parameters: 0.weight"),
+        (clamp_a_weight, "between", "weights were changed between steps|1 of 4 parameters: 0.weight"),
         (cut_the_rate, "between", "learning rate is 0.1 on rank 0 and 0.05 on rank 1"),
         (reset_momentum, "between", "optimizer's state"),
     ],
@@ -96,6 +96,14 @@ def loaded_on_rank_0(rank, world_size):
     step(model, optimizer)
 
 
+def bypass_hidden_by_a_broadcast(rank, world_size):
+    model, optimizer = setup(rank)
+    for _ in range(3):
+        step(model.module, optimizer)
+        for parameter in model.parameters():
+            dist.broadcast(parameter.data, 0)
+
+
 def noisy_optimizer(rank, world_size):
     class Noisy(torch.optim.SGD):
         def step(self):
@@ -112,6 +120,7 @@ OTHER_CAUSES = {
     wrapper_dropped: "went around the DDP wrapper",
     unfrozen_after_wrapping: "2 of 4 parameters: 0.weight, 0.bias",
     loaded_on_rank_0: "after DDP made them equal",
+    bypass_hidden_by_a_broadcast: "went around the DDP wrapper",
     noisy_optimizer: "ruled out",
 }
 
@@ -237,6 +246,14 @@ def local_sgd(rank, world_size):
             dist.all_reduce(parameter.data.div_(world_size))
 
 
+def attacks_its_inputs(rank, world_size):
+    model, optimizer = setup(rank)
+    for _ in range(2):
+        inputs, nudge = batch(), torch.zeros(6, 4, requires_grad=True)
+        step(lambda x, nudge=nudge: model(x + nudge), torch.optim.SGD([nudge]), inputs)
+        step(model, optimizer, inputs + nudge.detach())
+
+
 def models_of_their_own(rank, world_size):
     torch.manual_seed(rank)
     model = net()
@@ -245,7 +262,12 @@ def models_of_their_own(rank, world_size):
 
 @pytest.mark.parametrize(
     ("job", "words"),
-    [(sharded, "sharded on purpose"), (local_sgd, "made equal again"), (models_of_their_own, "its own")],
+    [
+        (sharded, "sharded on purpose"),
+        (local_sgd, "made equal again"),
+        (models_of_their_own, "its own"),
+        (attacks_its_inputs, "inner loop"),
+    ],
 )
 def test_what_is_not_meant_to_be_a_replica_is_reported_as_not_checked(job, words):
     [finding] = ddpkit.launch(job, device="cpu").findings

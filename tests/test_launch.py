@@ -196,6 +196,15 @@ def test_the_rank_that_died_is_named_and_not_its_peers(death, watch):
     assert all(is_gone(int(output.split("alive")[1].split()[0])) for output in run.output)
 
 
+def test_a_loader_workers_exception_points_at_its_own_line():
+    def job(rank, world_size):
+        list(DataLoader(range(4), num_workers=1, collate_fn=lambda samples: raise_error()))
+
+    finding = only_error(ddpkit.launch(job, allow_failure=True, world_size=1), "rank-failed")
+    assert finding.headline == "rank 0 raised ValueError: no such luck (in a loader worker)"
+    assert finding.locations[0].source.startswith("raise ValueError")
+
+
 def test_a_rank_that_exits_quietly_ends_the_job():
     run = ddpkit.launch(lambda rank, world_size: sys.exit() if rank else time.sleep(3000), allow_failure=True)
     assert "rank 1 exited with status 0" in only_error(run, "rank-failed").headline

@@ -18,8 +18,8 @@ import ddpkit
 SCRIPT = """
 import os, resource, signal, sys, torch, torch.distributed as dist
 fault, restarts = sys.argv[1], os.environ["TORCHELASTIC_RESTART_COUNT"]
-dist.init_process_group("gloo", init_method=f"file://{os.getcwd()}/{fault}-{restarts}" if fault == "restart" else None,
-                        rank=int(os.environ["RANK"]), world_size=2)
+meet = f"file://{os.getcwd()}/meet-{restarts}" if fault == "restart" else None  # torchrun keeps old keys
+dist.init_process_group("gloo", meet, rank=int(os.environ["RANK"]), world_size=2)
 rank = dist.get_rank()
 torch.manual_seed(rank)
 model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))

@@ -91,6 +91,11 @@ def test_a_job_with_no_model(show):
     assert finding.basis == "confirmed"
 
 
+def test_a_seeded_random_state_is_not_taken_for_an_unseeded_one():
+    report = ddpkit.check(lambda rank, world_size: print(np.random.RandomState(0).rand()))
+    assert (report.ok, len(report.runs)) == (True, 2)
+
+
 def test_a_generator_whose_draws_do_not_matter_is_left_out():
     def jitter():
         print("run", random.choice("abcdefghijklmnopqrstuvwxyz") + random.choice("abcdefghij"))

@@ -189,3 +189,32 @@ def test_validation_in_the_middle_of_training_is_not_training():
                 model(held_back)
 
     assert ddpkit.launch(job, device="cpu").findings == []
+
+
+def test_a_sweep_may_give_each_model_the_same_order():
+    def job(rank, world_size):
+        for _ in range(3):
+            train(rank, world_size, lambda rank: sharded(rows()), epochs=1)
+
+    assert ddpkit.launch(job, device="cpu").findings == []
+
+
+def test_tensor_parallel_ranks_share_their_data_on_purpose():
+    def job(rank, world_size):
+        torch.manual_seed(rank)
+        part = torch.nn.Linear(4, 2)
+        optimizer = torch.optim.SGD(part.parameters())
+        for inputs in DataLoader(rows(), 6):
+            dist.all_reduce(step(part, optimizer, inputs).detach())
+
+    assert [finding.kind for finding in ddpkit.launch(job, device="cpu").findings] == ["not-checked"]
+
+
+def test_equal_inputs_with_no_loader_get_a_note():
+    def job(rank, world_size):
+        model, optimizer = setup(rank)
+        for inputs in rows().split(20):
+            step(model, optimizer, inputs)
+
+    [finding] = ddpkit.launch(job, device="cpu").findings
+    assert (finding.kind, finding.severity) == ("data-overlap", "note")

@@ -1,13 +1,16 @@
 """replica-drift: the first step at which replicas differ, and the cause that the evidence supports."""
 
+import math
+from bisect import bisect_left
 from collections.abc import Iterator
 
 from ..records.events import Event
-from ..records.finding import Finding, count
+from ..records.finding import Finding, count, errors_in, few
+from ..records.process import Process
 from ..records.recording import Ranks
-from .drift_causes import Cause, cause_at, lone_step
+from .drift_causes import UNMANAGED, Cause, cause_at, lone_step
 from .matching import POINT_TO_POINT
-from .passes import uses_join
+from .passes import uses_join, where, with_caller
 from .replicas import Moment, Replicas, line_up, shared_calls
 
 MOST_NAMES = 4
@@ -15,7 +18,9 @@ MOST_NAMES = 4
 
 def find(ranks: Ranks) -> list[Finding]:
     findings = [finding for replicas in line_up(ranks) if (finding := _examine(replicas, ranks))]
-    errors = sorted((f for f in findings if f.severity == "error"), key=lambda finding: finding.step or 0)
+    errors = sorted(
+        errors_in(findings), key=lambda finding: (finding.step or 0, UNMANAGED not in finding.headline)
+    )
     notes = list({f.headline: f for f in findings if f.severity == "note"}.values())
     # Once one model has drifted, what it feeds may follow.
     return errors[:1] + notes + list(_sharded(ranks))
@@ -41,8 +46,8 @@ def _examine(replicas: Replicas, ranks: Ranks) -> Finding | None:
     if len(members) < 2 or not moments:
         return None
     joins = uses_join(ranks[members[0]])
-    if reason := _not_replicas(replicas, moments, ranks):
-        return _not_checked(reason)
+    if reason := _not_replicas(replicas, ranks):
+        return _not_checked(reason, replicas)
     lone: tuple[Moment, dict[int, Event]] | None = None
     parted: tuple[dict[int, Event], list[int], dict[int, Event] | None] | None = None
     apart = longest_apart = 0
@@ -52,7 +57,13 @@ def _examine(replicas: Replicas, ranks: Ranks) -> Finding | None:
         if len(steps) < 2:
             continue
         before, after = replicas.differing(steps, "before"), replicas.differing(steps, "after")
-        if parted and not (before and after):  # they were made equal again, as in local SGD
+        rank = min(steps)
+        equal_again = parted and rank in parted[0] and not (before and after)
+        if (
+            parted
+            and equal_again
+            and _were_averaged(replicas, parted[1], ranks[rank], parted[0][rank], steps[rank])
+        ):
             parted, longest_apart, apart = None, max(longest_apart, apart + 1), 0
         if after:
             parted, apart = parted or (steps, after, lone[1] if lone and before else None), apart + 1
@@ -65,29 +76,54 @@ def _examine(replicas: Replicas, ranks: Ranks) -> Finding | None:
     if lone and _others_moved_on(replicas, *lone, ranks):
         return _finding(replicas, lone[1], replicas.indices, lone_step(lone[1], members), ranks)
     if longest_apart:
-        return _not_checked(
-            f"the replicas differ for up to {count(longest_apart, 'step')} at a time, then are made equal again"
+        reason = (
+            f"the replicas differ for up to {count(longest_apart, 'step')} at a time, "
+            "then are made equal again"
         )
+        return _not_checked(reason, replicas)
     return None
 
 
-def _not_checked(reason: str) -> Finding:
-    return Finding("not-checked", "note", f"replica drift was not judged: {reason}")
+def _not_checked(reason: str, replicas: Replicas) -> Finding:
+    headline = (
+        f"replica drift was not judged for the optimizer of {where(replicas.optimizer['site'])}: {reason}"
+    )
+    return Finding("not-checked", "note", headline)
 
 
-def _not_replicas(replicas: Replicas, moments: list[tuple[Moment, dict[int, Event]]], ranks: Ranks) -> str:
-    """Without DDP, nothing declares parameters to be replicas: the job's conduct has to."""
-    if any(replicas.is_managed(index) for index in replicas.indices):
+def _not_replicas(replicas: Replicas, ranks: Ranks) -> str:
+    """Outside DDP, nothing declares parameters to be replicas: the job's conduct has to."""
+    if replicas.managed:
         return ""
-    shared = next((steps for _, steps in moments if len(steps) > 1), None)
+    shared = next((steps for _, steps in sorted(replicas.moments.items()) if len(steps) > 1), None)
     if shared is None:
         return "the ranks train different parameters, outside DDP"
     process = ranks[min(shared)]
-    if process.events["model"] or not replicas.differing(shared, "grads"):
+    if not replicas.differing(shared, "grads"):
         return ""
-    if replicas.differing(shared, "before") or any(call.op in POINT_TO_POINT for call in set(process.calls)):
-        return "there is no DDP model, and each rank seems to train a model or a part of its own"
+    ops = {call.op for call in set(process.calls) if call.origin == "user" and not call.api}
+    apart = replicas.differing(shared, "before")
+    if not process.events["model"]:
+        on_its_own = apart or ops.intersection(POINT_TO_POINT)
+        return "there is no DDP model, and each rank seems to train a part of its own" if on_its_own else ""
+    remade = sum(other["site"] == replicas.optimizer["site"] for other in process.events["optimizer"]) > 1
+    if remade and all(parameter["model"] is None for parameter in replicas.optimizer["parameters"]):
+        return "its parameters are outside DDP and made anew each time, as in an inner loop"
+    loose = not any(replicas.parameter(index).get("in_module", True) for index in replicas.indices)
+    if apart and (loose or any(op.startswith(("all_gather", "reduce_scatter", "all_to_all")) for op in ops)):
+        return "its parameters outside DDP never were equal, and seem to be each rank's own share"
     return ""
+
+
+def _were_averaged(
+    replicas: Replicas, indices: list[int], process: Process, since: Event, until: Event
+) -> bool:
+    """Local SGD averages the weights. Reloading one rank's only hides that the others' work is lost."""
+    calls = process.calls[since["at"] : until["at"]]
+    reduced = sum(
+        sum(call.sizes) for call in calls if call.op.startswith("all_reduce") and call.origin == "user"
+    )
+    return reduced >= sum(math.prod(replicas.parameter(index)["shape"]) for index in indices)
 
 
 def _others_moved_on(replicas: Replicas, moment: Moment, steps: dict[int, Event], ranks: Ranks) -> bool:
@@ -101,28 +137,30 @@ def _others_moved_on(replicas: Replicas, moment: Moment, steps: dict[int, Event]
             for call in later
         ):
             return False
-        if process.state != "finished" and len(places) <= moment[0]:
+        stepped = any(bisect_left(places, step["at"]) == moment[0] for step in process.events["step"])
+        if stepped or (process.state != "finished" and len(places) <= moment[0]):
             return False
-    return any(replicas.is_managed(index) for index in replicas.indices)
+    return replicas.managed
 
 
 def _finding(
     replicas: Replicas, steps: dict[int, Event], indices: list[int], cause: Cause, ranks: Ranks
 ) -> Finding:
-    names = [replicas.parameter(index)["name"] for index in cause.only or indices]
+    names = [replicas.parameter(index)["name"] for index in indices]
     listed = ", ".join(names[:MOST_NAMES]) + (
         f" and {len(names) - MOST_NAMES} more" if names[MOST_NAMES:] else ""
     )
     sites = [*cause.sites, steps[min(steps)]["site"]]
+    shared = [at for site in sites for rank in steps for at in ranks[rank].locate(with_caller(site), 2)]
     return Finding(
         "replica-drift",
         "error",
         f"the replicas differ from step {_number(steps)} on: {cause.text}",
         [rank for rank in replicas.members if rank in ranks],
         _number(steps),
-        list(dict.fromkeys(at for site in sites for rank in steps for at in ranks[rank].locate(site))),
+        few(cause.locations + shared),
         [
-            f"{len(names)} of {count(len(replicas.indices), 'parameter')}: {listed}",
+            f"{len(names)} of {count(len(replicas.optimizer['parameters']), 'parameter')}: {listed}",
             *filter(None, [cause.note]),
         ],
         cause.help + " (lesson 03)",
@@ -135,6 +173,5 @@ def _sharded(ranks: Ranks) -> Iterator[Finding]:
         p["name"] for optimizer in optimizers for p in optimizer["parameters"] if p["model"] == "sharded"
     }
     if names:
-        yield _not_checked(
-            f"{count(len(names), 'parameter')} sharded on purpose (FSDP, DTensor or ignored by DDP)"
-        )
+        shards = f"{count(len(names), 'parameter')} sharded on purpose (FSDP, DTensor or ignored by DDP)"
+        yield Finding("not-checked", "note", f"replica drift was not judged for {shards}")

@@ -1,13 +1,15 @@
 """Why replicas parted at a step: the weights going in, the gradients, or the update."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ..records.events import Event, Site
-from ..records.finding import name_ranks
+from ..records.finding import Location, name_ranks
 from ..records.process import Process
 from ..records.recording import Ranks
 from .passes import passes_of, where
 from .replicas import Replicas
+
+UNMANAGED = "the optimizer holds parameters that DDP does not manage"
 
 
 @dataclass
@@ -16,12 +18,13 @@ class Cause:
     help: str
     sites: list[Site]
     note: str = ""
-    only: list[int] | None = None  # the parameters to name, if not all that differ
+    locations: list[Location] = field(default_factory=list)  # that only some ranks passed
 
 
 def lone_step(steps: dict[int, Event], members: list[int]) -> Cause:
     return Cause(
-        f"only {name_ranks(steps)} took this optimizer step, and {name_ranks(set(members) - set(steps))} did not",
+        f"only {name_ranks(steps)} took this optimizer step, "
+        f"and {name_ranks(set(members) - set(steps))} did not",
         "step on all ranks or on none: all_reduce whatever decides it",
         [],
     )
@@ -30,30 +33,51 @@ def lone_step(steps: dict[int, Event], members: list[int]) -> Cause:
 def cause_at(replicas: Replicas, steps: dict[int, Event], ranks: Ranks) -> Cause:
     process, step = ranks[min(steps)], steps[min(steps)]
     grads = replicas.differing(steps, "grads")
-    unmanaged = [index for index in grads if not replicas.is_managed(index)]
+    unmanaged = grads and not replicas.managed
     if replicas.differing(steps, "before") and not (unmanaged and step["step"] == 0):
-        wrapped = process.last("model").get("site", ())
-        when = (
-            "between steps" if step["step"] else "after DDP made them equal" if wrapped else "from the start"
-        )
-        return Cause(
-            f"the weights were changed on some ranks only, {when}"
-            if wrapped or step["step"]
-            else "the weights differ from the start",
-            "load, clamp or reinitialise weights on every rank alike, or broadcast them afterwards",
-            [] if step["step"] else [wrapped],
-            "they already differed when optimizer.step() began",
-        )
+        return _weights_cause(steps, ranks)
     if unmanaged:
         return Cause(
-            "the optimizer holds parameters that DDP does not manage, so nothing averages their gradients",
-            "wrap the module that owns them in DDP, and finish building and unfreezing a model before wrapping it",
-            [replicas.optimizer["site"], process.last("model").get("site", ())],
-            only=unmanaged,
+            f"{UNMANAGED}, so nothing averages their gradients",
+            "wrap the module that owns them in DDP, "
+            "and finish building and unfreezing a model before wrapping it",
+            [
+                replicas.optimizer["site"],
+                process.last("model").get("site", ()),
+                _before(process, "backward", step),
+            ],
         )
     if grads:
         return _gradient_cause(process, step, replicas.parameter(grads[0])["model"])
     return _update_cause(replicas, steps)
+
+
+def _before(process: Process, kind: str, step: Event) -> Site:
+    """The site of the last such event since the step before this one."""
+    events = [event for event in process.events[kind] if event["step"] == step["step"]]
+    return tuple(events[-1]["site"]) if events else ()
+
+
+def _weights_cause(steps: dict[int, Event], ranks: Ranks) -> Cause:
+    process, step = ranks[min(steps)], steps[min(steps)]
+    wrapped = process.last("model").get("site", ())
+    loads = [at for r, theirs in steps.items() for at in ranks[r].locate(_before(ranks[r], "load", theirs))]
+    if step["step"]:
+        text = "the weights were changed between steps, and not alike on all ranks"
+    else:
+        text = (
+            "the weights were changed after DDP made them equal"
+            if wrapped
+            else "the weights differ from the start"
+        )
+    return Cause(
+        text,
+        "load, clamp or reinitialise weights on every rank alike, or broadcast them afterwards",
+        [] if step["step"] else [wrapped],
+        "they already differed when optimizer.step() began"
+        + ("" if loads else "; a forward pass can write to them too, as Embedding(max_norm=...) does"),
+        loads,
+    )
 
 
 def _gradient_cause(process: Process, step: Event, model: int) -> Cause:
@@ -83,8 +107,9 @@ def _gradient_cause(process: Process, step: Event, model: int) -> Cause:
     if not forwards or not (armed or last.elements):
         return Cause(
             "the forward pass went around the DDP wrapper, so backward() averaged no gradients",
-            "call the wrapper itself, model(x), and move what you call on .module into its forward()",
-            [last.event.get("around", ()), last.site],
+            "call the wrapper that DDP returns, "
+            "and move whatever you call on the inner model into its forward()",
+            [last.event.get("around") or process.last("model")["site"], last.site],
             "only the wrapper's forward arms the all-reduce in the backward pass that follows",
         )
     if last.elements < expected:

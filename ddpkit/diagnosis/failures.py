@@ -23,7 +23,7 @@ ADVICE = {
     "KeyError: 'RANK'": "this script expects torchrun: pass --nproc-per-node N",
     "KeyError: 'LOCAL_RANK'": "this script expects torchrun: pass --nproc-per-node N",
     "default process group twice": "launch has called init_process_group; pass init=False to do it yourself",
-    "does not have a deterministic implementation": "ddpkit.ops has replacements for the common ops (lesson 05)",
+    "not have a deterministic implementation": "ddpkit.ops has replacements for the common ops (lesson 05)",
     "SIGKILL": "nothing in the job asked for this; the usual sender is the kernel, when memory runs out",
     "SIGSEGV": "this is a fault in native code, called from the line above",
 }

@@ -3,14 +3,13 @@
 from collections.abc import Callable
 
 from ..records.events import Call, Site
-from ..records.finding import Finding, Location, count, name_ranks
+from ..records.finding import Finding, count, few, name_ranks
 from . import parting
 from .matching import POINT_TO_POINT, Fault, signature
 from .passes import where
 from .waiting import Waiting
 
 MOST_STATES = 3
-MOST_LINES = 6
 DOING = {
     "gradients": "averaging gradients in backward()",
     "forward": "syncing in the DDP wrapper's forward",
@@ -73,8 +72,8 @@ def find(waiting: Waiting, fault: Fault) -> Finding:
         finding.notes.append(parted.note)
         finding.help, finding.step = parted.help or finding.help, parted.step or finding.step
         locations += parted.locations
-    callers = {rank: site[1:] for rank, site in sites.items() if _is_helper_call(site)}
-    finding.locations = _few(locations + [at for r, site in callers.items() for at in ranks[r].locate(site)])
+    callers = {rank: site[1:] for rank, site in sites.items() if not _is_entry(site[1:])}
+    finding.locations = few(locations + [at for r, site in callers.items() for at in ranks[r].locate(site)])
 
     for error, who in _grouped({rank: call.handling for rank, call in calls.items() if call.handling}):
         finding.notes.append(f"{name_ranks(who)} made this call while handling {error}")
@@ -84,14 +83,9 @@ def find(waiting: Waiting, fault: Fault) -> Finding:
     return finding
 
 
-def _is_helper_call(site: Site) -> bool:
-    """Whether the caller's line tells anything: `main()` at the foot of a script does not."""
-    return len(site) > 1 and not (site[1].function == "<module>" and site[1].source.endswith("()"))
-
-
-def _few(locations: list[Location]) -> list[Location]:
-    lines = list(dict.fromkeys((at.file, at.line) for at in locations))[:MOST_LINES]
-    return [at for at in dict.fromkeys(locations) if (at.file, at.line) in lines]
+def _is_entry(callers: Site) -> bool:
+    """`main()` at the foot of a script tells nothing."""
+    return bool(callers) and callers[0].function == "<module>" and callers[0].source.endswith("()")
 
 
 def _parting(waiting: Waiting, calls: dict[int, Call], fault: Fault) -> parting.Parting | None:
@@ -154,7 +148,10 @@ def _word_clash(finding: Finding, calls: dict[int, Call], fault: Fault, waiting:
         *POINT_TO_POINT,
         "new_group",
     ):
-        finding.help = f"if these lines are not meant to pair up, one of them runs on some ranks only; if so, {finding.help}"
+        finding.help = (
+            "if these lines are not meant to pair up, one of them runs on some ranks only; if so, "
+            f"{finding.help}"
+        )
 
 
 def _everyone_must(calls: list[Call]) -> str:
@@ -165,7 +162,10 @@ def _everyone_must(calls: list[Call]) -> str:
     if own[0].op == "new_group":
         return DIFFERENCES["ranks"][2]
     receivers = ", the receivers too" if own[0].op in ("broadcast", "scatter") else ""
-    return f"every rank must call {call_name(own[0])}{receivers}; move it out of any branch that only some ranks take"
+    return (
+        f"every rank must call {call_name(own[0])}{receivers}; "
+        "move it out of any branch that only some ranks take"
+    )
 
 
 def _word_absence(finding: Finding, calls: dict[int, Call], fault: Fault, waiting: Waiting) -> None:
@@ -210,9 +210,15 @@ def _word_cycle(finding: Finding, calls: dict[int, Call], fault: Fault, waiting:
     shown = loop if len(loop) <= 6 else [*loop[:3], "...", *loop[-2:]]
     finding.notes.append(f"{shown[0]} waits for " + ", which waits for ".join(shown[1:]))
     if ring:
-        finding.help = "post both sides before waiting (batch_isend_irecv), or let even ranks send first and odd ranks receive first"
+        finding.help = (
+            "post both sides before waiting (batch_isend_irecv), "
+            "or let even ranks send first and odd ranks receive first"
+        )
     elif ops & set(POINT_TO_POINT):
-        finding.help = "every send needs its recv, with the same peer, tag and group, before either rank blocks elsewhere"
+        finding.help = (
+            "every send needs its recv, with the same peer, tag and group, "
+            "before either rank blocks elsewhere"
+        )
     elif "init_process_group" in ops:
         finding.help = "give every process its own rank and the same world_size"
     elif "new_group" in ops:
@@ -226,7 +232,10 @@ def who_waits(waiting: Waiting) -> list[str]:
     states = {}
     for rank, wait in waiting.waits.items():
         call = waiting.pairing.call(rank, wait.place)
-        states[rank] = f"waits for {name_ranks(wait.needs)}, {doing(call)}, at {where(call.site)}"
+        states[rank] = (
+            f"waits for {name_ranks(wait.needs)}, {doing(call)}"
+            + f", at {where(call.site)}" * bool(call.site)
+        )
     return [
         f"{name_ranks(who)} {_plural(state) if len(who) > 1 else state}" for state, who in _grouped(states)
     ]

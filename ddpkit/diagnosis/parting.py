@@ -13,6 +13,7 @@ EVEN_OUT = (
     "give every rank the same number of batches (DistributedSampler pads them), or put the loop under "
     "torch.distributed.algorithms.Join"
 )
+LEAVE_TOGETHER = "the ranks must leave the loop together: all_reduce or broadcast whatever decides it"
 
 
 @dataclass
@@ -35,8 +36,10 @@ def in_pairing(pairing: Pairing, fault: Fault, a: int, b: int) -> Parting | None
         if x.site != y.site and common & {x.site, y.site} and "join" not in (x.origin, y.origin):
             depth = next(depth for depth, (f, g) in enumerate(zip_longest(x.site, y.site)) if f != g)
             return Parting(
-                f"the ranks parted ways {count((fault.position or 0) - position, 'call')} earlier: rank {a}'s "
-                f"{x.op} from {where(x.site[depth:])} was paired with rank {b}'s from {where(y.site[depth:])}",
+                f"the ranks parted ways {count((fault.position or 0) - position, 'call')} "
+                f"earlier: rank {a}'s "
+                f"{x.op} from {where(x.site[depth:])} was paired with rank {b}'s from "
+                f"{where(y.site[depth:])}",
                 pairing.ranks[a].locate(x.site[depth:]) + pairing.ranks[b].locate(y.site[depth:]),
                 "a call that only some ranks make shifts every later pair: make it on all ranks, or on none",
             )
@@ -86,7 +89,8 @@ def _explain(process: Process, mine: Pass, before: Pass | None, theirs: Pass) ->
         return _lone_forward(process, mine)
     if mine.kind == "forward" and theirs.kind == "backward" and before and after_forward:
         return Parting(
-            f"the ranks parted ways at step {step}: rank {rank} ran the forward pass at {where(before.site)} and "
+            f"the ranks parted ways at step {step}: "
+            f"rank {rank} ran the forward pass at {where(before.site)} and "
             "skipped its backward(), so from there on gradients of different batches were averaged",
             process.locate(before.site),
             "decide together whether to skip a batch (all_reduce a flag), or run backward() on a zeroed loss",
@@ -97,7 +101,8 @@ def _explain(process: Process, mine: Pass, before: Pass | None, theirs: Pass) ->
         return Parting(note, process.locate(mine.site), "enter no_sync() on all ranks or on none", step)
     if mine.kind == "backward" and theirs.kind == "forward" and not after_forward and theirs.event["grad"]:
         return Parting(
-            f"the ranks parted ways at step {step}: rank {rank}'s forward pass went around the DDP wrapper, so "
+            f"the ranks parted ways at step {step}: "
+            f"rank {rank}'s forward pass went around the DDP wrapper, so "
             "its backward() averaged nothing",
             process.locate(mine.event.get("around") or mine.site),
             "call the wrapper, not .module, on every rank",
@@ -116,7 +121,8 @@ def _explain(process: Process, mine: Pass, before: Pass | None, theirs: Pass) ->
 
 def _lone_forward(process: Process, forward: Pass) -> Parting:
     return Parting(
-        f"rank {process.rank} ran a forward pass through the DDP wrapper at {where(forward.site)} that others did "
+        f"rank {process.rank} ran a forward pass through the DDP wrapper at "
+        f"{where(forward.site)} that others did "
         "not; the wrapper broadcasts buffers, such as BatchNorm's, and expects every rank there",
         process.locate(forward.site),
         "to evaluate on one rank, call the inner model (ddp.module) under torch.no_grad()",
@@ -125,22 +131,24 @@ def _lone_forward(process: Process, forward: Pass) -> Parting:
 
 
 def _ran_out(longer: Process, shorter: Process) -> Parting | None:
-    """One rank trains on while the other has left the loop: for want of batches, or for a call of its own."""
-    if shorter.last("end").get("how") == "exited" and shorter.last("end")["site"]:
+    """One rank trains on while the other has left the loop: for want of batches, or by a way of its own."""
+    ended = shorter.state == "finished" or bool(shorter.last("leave"))
+    loop = "after" if ended else shorter.calls[-1].loop
+    if loop == "inner" or (shorter.last("end").get("how") == "exited" and shorter.last("end")["site"]):
         return None
-    batches = [_batches_in_epochs(process) for process in (longer, shorter)]
-    ended = len(batches[1]) - 1
-    if shorter.last("epoch").get("complete") and batches[0][ended : ended + 1] == batches[1][ended:]:
-        return None  # both had as many batches in that epoch
     note = f"rank {shorter.rank} left the training loop after {count(shorter.steps, 'step')}"
-    if shorter.last("epoch").get("complete"):
-        note += (
-            f": its loader ran out after {count(batches[1][-1], 'batch')}, and rank {longer.rank}'s has more"
-        )
+    theirs, mine = (_batches_in_epochs(process) for process in (longer, shorter))
+    exhausted = shorter.last("epoch").get("complete")
+    if exhausted and theirs[len(mine) - 1 : len(mine)] != mine[-1:]:
+        note += f": its loader ran out after {count(mine[-1], 'batch')}, and rank {longer.rank}'s has more"
         return Parting(note, help=EVEN_OUT)
-    note += f", while rank {longer.rank} began step {longer.steps + 1}: their batch counts may be uneven"
+    if exhausted and loop != "after":
+        return None  # between two epochs, at a call of its own
+    note += f", while rank {longer.rank} began step {longer.steps + 1}"
+    if mine:
+        return Parting(note, help=LEAVE_TOGETHER)
     return Parting(
-        note, help=f"{EVEN_OUT}; if the counts are equal, every rank must take the same way out of the loop"
+        note + ": their batch counts may be uneven", help=f"{EVEN_OUT}; if they are even, {LEAVE_TOGETHER}"
     )
 
 

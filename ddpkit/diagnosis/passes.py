@@ -33,5 +33,10 @@ def uses_join(process: Process) -> bool:
     return any(call.origin == "join" for call in set(process.calls))
 
 
+def with_caller(site: Site) -> Site:
+    """The innermost line and, if that is in a helper module, the line in another file that led to it."""
+    return site[:1] + tuple(frame for frame in site if frame.file != site[0].file)[:1]
+
+
 def where(site: Site) -> str:
     return f"{site[0].file}, line {site[0].line}" if site else "library code"

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..records.events import Event
-from ..records.finding import Finding, Location
+from ..records.finding import Finding, Location, few, name_ranks
 from ..records.process import Process
 from ..records.recording import Recording
 from .passes import where
@@ -32,7 +32,6 @@ REASONS = {
     "clock": "was seeded from the clock",
     "varying": "got another seed in each run",
 }
-MOST_LINES = 6
 
 
 @dataclass
@@ -98,7 +97,8 @@ def _draws(recording: Recording) -> Iterator[tuple[Any, Suspect]]:
             yield place, Suspect(recording, process, draw)
 
 
-def suspects(a: Recording, b: Recording) -> list[Suspect]:
+def suspects(a: Recording, b: Recording, unsure: bool = False) -> list[Suspect]:
+    """With `unsure`, end with those that only an experiment can tell from seeded ones."""
     found = []
     for ours, theirs in ((a, b), (b, a)):
         others = list(_draws(theirs))
@@ -108,7 +108,8 @@ def suspects(a: Recording, b: Recording) -> list[Suspect]:
             comparable = (place, suspect.key) in streams or suspect.reason != "varying"
             if comparable and (place, suspect.generator, suspect.draw["state"]) not in states:
                 found.append(suspect)
-    return found
+    sure = [suspect for suspect in found if not suspect.draw.get("unsure")]
+    return sure + [suspect for suspect in found if unsure and suspect.draw.get("unsure")]
 
 
 def with_its_line(suspect: Suspect, traced: Recording) -> Suspect:
@@ -129,12 +130,15 @@ def unseeded(group: list[Suspect]) -> Finding:
     finding.ranks = sorted({rank for rank in owners if rank is not None})
     for suspect in group:
         _add_evidence(finding, suspect)
-    finding.locations = list(dict.fromkeys(finding.locations))[:MOST_LINES]
+    finding.locations = few(finding.locations)
     calls = " and ".join(dict.fromkeys(GENERATORS[suspect.generator][1] for suspect in group))
     if first.draw["seeded_at"]:
         finding.help = f"use a seed that is the same in every run: {calls} (lesson 01)"
     else:
-        finding.help = f"call {calls} inside each rank, before the first draw; ddpkit.seed_everything(seed) seeds all the global generators (lesson 01)"
+        finding.help = (
+            f"call {calls} inside each rank, before the first draw; "
+            "ddpkit.seed_everything(seed) seeds all the global generators (lesson 01)"
+        )
     return finding
 
 
@@ -153,14 +157,21 @@ def _add_evidence(finding: Finding, suspect: Suspect) -> None:
         finding.locations += seeder.locate(seed["site"]) if seeder else []
         fault = "comes too late" if suspect.reason == "late" else "runs in the parent process"
         finding.notes.append(f"the seed call at {where(seed['site'])} {fault}")
-    if suspect.generator == "torch" and suspect.reason == "never":
+    others = [other for other in suspect.recording.ranks.values() if suspect.seed_calls(other)]
+    if suspect.reason == "never" and others:
+        seed = suspect.seed_calls(others[0])[0]
+        finding.locations += others[0].locate(seed["site"])
+        finding.notes.append(
+            f"{where(seed['site'])} seeds it on {name_ranks(p.rank or 0 for p in others)} only"
+        )
+    elif suspect.generator == "torch" and suspect.reason == "never":
         for seed in suspect.seed_calls(process, "torch.cuda")[:1]:
             finding.locations += process.locate(seed["site"])
             finding.notes.append(f"{where(seed['site'])} seeds only the CUDA generator")
 
 
 def hash_order(a: Recording, b: Recording, entered_at: list[Location]) -> Finding:
-    headline = "the runs differ because the order of a set of strings changes with each process's hash seed"
+    headline = "the runs differ because strings hash differently in each process"
     finding = Finding("hash-order", "error", headline, list(a.ranks))
     for process, twin in [(a.parent, b.parent), *zip(a.ranks.values(), b.ranks.values())]:
         if process is None or twin is None:
@@ -175,8 +186,12 @@ def hash_order(a: Recording, b: Recording, entered_at: list[Location]) -> Findin
         if changed and not finding.locations:
             finding.locations = process.locate(changed[0]["site"])
             finding.notes.append(
-                f"{where(changed[0]['site'])} gave the same strings in another order; each rank gets its own order too"
+                f"{where(changed[0]['site'])} gave the same strings in another order; "
+                "each rank gets its own order too"
             )
     finding.locations = list(dict.fromkeys(finding.locations + entered_at))
-    finding.help = "sort the set before using its order: sorted(names); setting PYTHONHASHSEED inside the script is too late"
+    finding.help = (
+        "sort a set before using its order, and use zlib.crc32 in place of hash(); "
+        "setting PYTHONHASHSEED inside the script is too late"
+    )
     return finding

@@ -21,6 +21,7 @@ class Replicas:
     members: tuple[int, ...]
     optimizer: Event
     indices: list[int]
+    managed: bool  # by DDP
     moments: dict[Moment, dict[int, Event]] = field(default_factory=dict)
 
     def differing(self, steps: dict[int, Event], what: str) -> list[int]:
@@ -30,9 +31,6 @@ class Replicas:
             return []
         columns = list(zip(*map(split_hashes, versions)))
         return [index for index in self.indices if len(set(columns[index])) > 1]
-
-    def is_managed(self, index: int) -> bool:
-        return self.parameter(index)["model"] is not None
 
     def parameter(self, index: int) -> dict[str, Any]:
         return dict(self.optimizer["parameters"][index])
@@ -84,13 +82,15 @@ def _sets_by_optimizer(
         parameters = optimizer["parameters"]
         kind = tuple((p["name"] if p["model"] in models else "", tuple(p["shape"])) for p in parameters)
         seen[kind] += 1
-        by_members: dict[tuple[int, ...], list[int]] = {}
+        indices: dict[tuple[tuple[int, ...], bool], list[int]] = {}
         for index, parameter in enumerate(parameters):
             if parameter["model"] != "sharded":
                 members = models.get(parameter["model"]) or next(iter(models.values()), everyone)
-                by_members.setdefault(members, []).append(index)
+                indices.setdefault((members, parameter["model"] is not None), []).append(index)
         sets[optimizer["id"]] = [
-            found.setdefault((kind, seen[kind], members), Replicas(members, optimizer, indices))
-            for members, indices in by_members.items()
+            found.setdefault(
+                (kind, seen[kind], members, managed), Replicas(members, optimizer, among, managed)
+            )
+            for (members, managed), among in indices.items()
         ]
     return sets

@@ -4,13 +4,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from ..records.events import Event
-from ..records.finding import Finding, name_ranks
+from ..records.finding import Finding, few, name_ranks
 from ..records.process import Process
 from ..records.recording import Recording
 from .gpu_table import Row, lookup
 
 DETERMINISM_FLAGS = ("deterministic_algorithms", "cudnn.deterministic")
-MOST_LINES = 6
 
 
 def flags_not_inherited(recording: Recording) -> Iterator[Finding]:
@@ -79,7 +78,10 @@ def _prediction(row: Row, fate: str) -> Finding:
 
 
 def _note(headline: str, advice: str) -> Finding:
-    known = "a prediction from the ops that this job ran and its flags; it was not measured, and the op repeats if no two additions meet"
+    known = (
+        "a prediction from the ops that this job ran and its flags; it was not measured, "
+        "and the op repeats if no two additions meet"
+    )
     return Finding(
         "gpu-nondeterministic-op",
         "note",
@@ -93,7 +95,4 @@ def _note(headline: str, advice: str) -> Finding:
 def _add(finding: Finding, process: Process, op: Event) -> None:
     if process.rank is not None and process.rank not in finding.ranks:
         finding.ranks.append(process.rank)
-    for at in process.locate(op["site"]):
-        lines = {(known.file, known.line) for known in [*finding.locations, at]}
-        if at not in finding.locations and len(lines) <= MOST_LINES:
-            finding.locations.append(at)
+    finding.locations = few(finding.locations + process.locate(op["site"]))

@@ -116,7 +116,10 @@ def _gaps(recording: Recording, now: Standing) -> Iterator[Finding]:
                 headline, unfinished, "a rank that others wait for may only be slow", tuple(now.waits[:4])
             )
     if earlier := recording.info.get("earlier_jobs"):
-        headline = f"the folder also holds {count(len(earlier), 'earlier job')} or restart; this is {recording.info['job']}"
+        headline = (
+            f"the folder also holds {count(len(earlier), 'earlier job')} or restart; "
+            f"this is {recording.info['job']}"
+        )
         yield gap(headline, [], f"to look at another, name its folder, such as {earlier[-1]}")
     for what in sorted({event["what"] for p in recording.processes for event in p.events["skipped"]}):
         yield gap(what, [])
@@ -134,7 +137,7 @@ def coverage(recording: Recording) -> dict[str, int | bool]:
     finished = [sum(e.complete and bool(e.trained) for e in epochs_of(process)) for process in ranks]
     return {
         "steps": max((process.steps for process in ranks), default=0),
-        "epochs": max(finished, default=0),
+        "epochs": min(finished, default=0),
         "reached_end": bool(ranks)
         and not missing_ranks(recording)
         and all(p.state == "finished" for p in ranks),

@@ -113,7 +113,10 @@ def _cause(a: Recording, b: Recording, found: Contrast, difference: Difference) 
         finding = Finding(
             "graph-changed", "error", "the runs were compiled into different graphs, which round differently"
         )
-        finding.help = "a hook or a graph break makes another program: keep it in both runs, or compare them in eager mode (lesson 04)"
+        finding.help = (
+            "a hook or a graph break makes another program: keep it in both runs, "
+            "or compare them in eager mode (lesson 04)"
+        )
     elif found.op and traced_elsewhere and all(name.startswith(NOT_ARITHMETIC) for name in found.settings):
         finding = nondeterministic(found.op)
     else:
@@ -144,7 +147,10 @@ def nondeterministic(op: DifferingOp) -> Finding:
         op.process.locate(op.op["site"]),
     )
     finding.notes += ["the line shown is the forward line that made this backward op"] * backward
-    finding.help = "call torch.use_deterministic_algorithms(True) in every rank; ddpkit.ops replaces the ops that then raise (lesson 05)"
+    finding.help = (
+        "call torch.use_deterministic_algorithms(True) in every rank; "
+        "ddpkit.ops replaces the ops that then raise (lesson 05)"
+    )
     return finding
 
 

@@ -16,7 +16,8 @@ class Placement:
         if self.devices[0] == "cpu":
             return "Gloo on the CPU"
         shared = len(set(self.devices)) < len(self.devices)
-        return f"{self.backend.replace('gloo', 'Gloo').replace('nccl', 'NCCL')} on {'shared GPUs' if shared else 'a GPU each'}"
+        backend = "NCCL" if self.backend == "nccl" else "Gloo"
+        return f"{backend} on {'shared GPUs' if shared else 'a GPU each'}"
 
 
 def place(world_size: int, device: str, backend: str, gpus: int, has_nccl: bool = True) -> Placement:

@@ -47,7 +47,7 @@ def main(request: dict[str, Any], listener: int | None) -> NoReturn:
     except SystemExit as leaving:
         status = lifecycle.exit_code(leaving)
     except BaseException:
-        if not sites.cell_names:  # in a notebook, the finding shows it, and a peer's would only mislead
+        if request["task"]["kind"] != "function":  # launch shows it, and a peer's would only mislead
             traceback.print_exc()
     lifecycle.flush_output()
     os._exit(status)  # an orderly shutdown can hang or abort in Gloo's teardown

@@ -77,7 +77,8 @@ def pack(
         }
         name, value = _culprit({name_of(function): function, **named}, set()) or (name_of(function), function)
         raise BadInput(
-            f"cannot send {name} (a {type(value).__name__}) to the ranks: {error}; create it inside the function"
+            f"cannot send {name} (a {type(value).__name__}) to the ranks: {error}; "
+            "create it inside the function"
         ) from None
     classes, sources = list(packer.classes), _sources(packer.files)
     packer.dump((classes, sources))

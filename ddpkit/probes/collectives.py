@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from . import groups, models, sites
+from . import groups, loops, models, sites
 from .internals import arguments_of, private, reduce_op_of
 from .journal import journal
 from .lifecycle import summarize
@@ -108,6 +108,7 @@ def _note(name: str, args: Any, given: dict[str, Any]) -> int | None:
             "site": site,
             "reduce": reduce,
             "threaded": threaded,
+            "loop": "" if backward else loops.relation(site, models.backward_site),
             "handling": summarize(error) if isinstance(error, Exception) else "",
             **_describe_data(name, tensors, compared, given, groups.members_of(group)),
             **_describe_caller(name, through, backward, not is_async),

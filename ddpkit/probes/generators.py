@@ -134,9 +134,9 @@ def _initial_seed(generator: Any) -> int | None:
     return int(generator.initial_seed()) if isinstance(generator, torch.Generator) else None
 
 
-def _write_draw(name: str, state: str, seeded_at: Site, seed: Any, site: Site) -> None:
+def _write_draw(name: str, state: str, seeded_at: Site, seed: Any, site: Site, **more: bool) -> None:
     _written.add((name, seeded_at))
-    journal.write("draw", generator=name, state=state, seeded_at=seeded_at, seed=seed, site=site)
+    journal.write("draw", generator=name, state=state, seeded_at=seeded_at, seed=seed, site=site, **more)
 
 
 def _follow(name: str, generator: Any, seeded_at: Site, seed: Any) -> None:
@@ -209,11 +209,11 @@ def _on_python_object(generator: random.Random, a: Any = None, version: int = 2)
 
 
 def _entropy(from_system: Callable[[int], int], bits: int) -> int:
-    """NumPy asks for entropy when RandomState() or a bit generator is made with no seed."""
+    """NumPy asks for entropy for an unseeded bit generator, but RandomState(0) asks too, and ignores it."""
     if _seeding:
         return from_system(bits)
     name, site = OBJECT_NAMES[np.random.RandomState], sites.here()
     value = REMEDY_SEED if _is_remedied(name, site) else from_system(bits)
     if site and (name, site) not in _written:
-        _write_draw(name, text_hash(value), site, None, ())
+        _write_draw(name, text_hash(value), site, None, (), unsure=True)
     return value

@@ -3,6 +3,7 @@
 import atexit
 import faulthandler
 import os
+import re
 import signal
 import sys
 import time
@@ -21,6 +22,8 @@ from .settings import settings
 # Schedulers and frameworks have claimed SIGUSR1 and SIGUSR2.
 STACK_SIGNAL = signal.SIGRTMIN + 5 if hasattr(signal, "SIGRTMIN") else signal.SIGUSR2
 MOST_MESSAGE_CHARACTERS = 2000
+RELAYED = re.compile(r"Caught \w+ in DataLoader worker process")
+RELAYED_FRAME = re.compile(r'^  File "(.*)", line (\d+), in (.*)$', re.MULTILINE)
 
 last_words: list[Callable[[], None]] = []  # probes that have something to write before the end
 
@@ -64,7 +67,7 @@ def recorded_ending(wind_down: Callable[[], None] = lambda: None) -> Iterator[No
         if code == 0:
             wind_down()
         reason = leaving.code if isinstance(leaving.code, str) else ""
-        write_end("exited", code=code, error=reason, site=_raised_at(leaving.__traceback__))
+        write_end("exited", code=code, error=reason, site=_raised_at(leaving))
         raise
     except BaseException as error:
         write_failure(error)
@@ -95,7 +98,7 @@ def write_failure(error: BaseException) -> None:
         "raised",
         error=summarize(error),
         traceback=short_traceback(error),
-        site=_raised_at(error.__traceback__),
+        site=_raised_at(error),
         **cuda,
     )
 
@@ -119,21 +122,25 @@ def park(site: Site) -> NoReturn:
 
 
 def summarize(error: BaseException) -> str:
-    return f"{type(error).__name__}: {error}".removesuffix(": ")[:MOST_MESSAGE_CHARACTERS]
+    message = str(error)
+    if RELAYED.match(message):  # the worker's own exception is at the foot of the traceback that follows
+        return re.split(r"\n(?=\S)", message.strip())[-1][:MOST_MESSAGE_CHARACTERS] + " (in a loader worker)"
+    return f"{type(error).__name__}: {message}".removesuffix(": ")[:MOST_MESSAGE_CHARACTERS]
 
 
 def short_traceback(error: BaseException) -> str:
     """The user's own frames, outermost first, with the exception that led to this one."""
     lines = []
     for link in filter(None, (error.__cause__ or error.__context__, error)):
-        for frame in reversed(_raised_at(link.__traceback__)):
+        for frame in reversed(_raised_at(link)):
             lines += [f"{frame.file}, line {frame.line}, in {frame.function}", f"    {frame.source}"]
         lines.append(summarize(link))
     return "\n".join(lines)
 
 
-def _raised_at(trace: TracebackType | None) -> Site:
-    places = [
-        (frame.f_code.co_filename, line, frame.f_code.co_name) for frame, line in traceback.walk_tb(trace)
-    ]
+def _raised_at(error: BaseException) -> Site:
+    walked = traceback.walk_tb(error.__traceback__)
+    places = [(frame.f_code.co_filename, line, frame.f_code.co_name) for frame, line in walked]
+    if RELAYED.match(str(error)):
+        places += [(path, int(line), name) for path, line, name in RELAYED_FRAME.findall(str(error))]
     return sites.site_of(reversed(places))

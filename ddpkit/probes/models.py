@@ -26,12 +26,13 @@ _reached_around: list[Site] = []
 def install() -> None:
     observe(DistributedDataParallel, "__init__", _on_wrap)
     observe(DistributedDataParallel, "forward", _on_forward)
+    observe(nn.Module, "load_state_dict", _on_load)
     observe(torch.autograd, "backward", _on_backward)
     DistributedDataParallel.module = property(uncompiled(_inner_module))
 
 
 def manager_of(parameter: torch.Tensor) -> int | str | None:
-    """The id of the DDP model that averages its gradient, "sharded" if that is ruled out on purpose, or None."""
+    """The id of the DDP model that averages its gradient; else "sharded" if that is on purpose, or None."""
     reference, model = _managed.get(id(parameter), (lambda: None, None))
     if reference() is parameter:
         return "sharded" if model is None else model
@@ -41,8 +42,8 @@ def manager_of(parameter: torch.Tensor) -> int | str | None:
     return "sharded" if on_purpose or flattened else None
 
 
-def names_of(parameters: list[torch.Tensor]) -> list[str]:
-    """Each parameter's name in the largest module that holds it."""
+def names_of(parameters: list[torch.Tensor]) -> list[str | None]:
+    """Each parameter's name in the largest module that holds it, if any does."""
     names = {id(p): name for ddp in wrappers for name, p in ddp.module.named_parameters()}
     if any(id(parameter) not in names for parameter in parameters):
         modules = [found for found in gc.get_objects() if issubclass(type(found), nn.Module)]
@@ -51,7 +52,7 @@ def names_of(parameters: list[torch.Tensor]) -> list[str]:
             if id(root) not in inner and "_parameters" in vars(root):
                 for name, parameter in root.named_parameters(prefix=type(root).__name__ * bool(wrappers)):
                     names.setdefault(id(parameter), name)
-    return [names.get(id(parameter), f"parameter {place}") for place, parameter in enumerate(parameters)]
+    return [names.get(id(parameter)) for parameter in parameters]
 
 
 def _on_wrap(ddp: Any, *args: Any, **kwargs: Any) -> Observation:
@@ -97,6 +98,11 @@ def _on_forward(ddp: Any, *args: Any, **kwargs: Any) -> Observation:
         hash=fingerprint_of(inputs) if settings.watches("steps") else "",
         site=sites.here(),
     )
+    yield
+
+
+def _on_load(*args: Any, **kwargs: Any) -> Observation:
+    journal.write("load", site=sites.here())
     yield
 
 

@@ -23,7 +23,7 @@ def uncompiled(function: F, *, callees_too: bool = True) -> F:
 
 
 def observe(owner: Any, name: str, observer: Callable[..., Observation]) -> None:
-    """Run `observer` around each call of `owner.name`: it gets the arguments, and `yield` gives the result."""
+    """Run `observer` around each call of `owner.name`. It gets the arguments, and the result from `yield`."""
     original = getattr(owner, name)
 
     @functools.wraps(original)

@@ -38,6 +38,11 @@ def shown_name(path: str) -> str:
     return cell_names.get(path) or path.removeprefix(settings.started_in + os.sep)
 
 
+def path_of(shown: str) -> str:
+    cells = {name: path for path, name in cell_names.items()}
+    return cells.get(shown) or os.path.join(settings.started_in, shown)
+
+
 def site_of(places: Iterable[tuple[str, int, str]]) -> Site:
     """The site for (file, line, function) triples, innermost first."""
     return _site(tuple(place for place in places if is_user_file(place[0]))[:DEPTH])

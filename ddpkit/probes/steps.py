@@ -85,8 +85,13 @@ def _describe(optimizer: Optimizer, watched: Watched, parameters: list[torch.Ten
     members = list(map(id, parameters))
     if members != watched.members:
         described = [
-            {"name": name, "shape": list(parameter.shape), "model": models.manager_of(parameter)}
-            for name, parameter in zip(models.names_of(parameters), parameters)
+            {
+                "name": name or f"parameter {place}",
+                "in_module": name is not None,
+                "shape": list(parameter.shape),
+                "model": models.manager_of(parameter),
+            }
+            for place, (name, parameter) in enumerate(zip(models.names_of(parameters), parameters))
         ]
         description = {"type": type(optimizer).__name__, "parameters": described, "site": watched.site}
         watched.id = journal.define("optimizer", object(), lambda: description)

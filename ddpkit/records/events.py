@@ -22,6 +22,7 @@ FIELDS: dict[str, dict[str, type]] = {
     "model": {"id": int, "group": str, "elements": int},
     "forward": {"model": int, "sync": bool, "grad": bool},
     "backward": {},
+    "load": {},
     "optimizer": {"id": int, "parameters": list},
     "step": {"optimizer": int, "grads": str, "after": str, "settings": list},
     "loader": {"id": int},
@@ -86,6 +87,7 @@ class Call:
     api: str = ""  # the function that the user called, where it is not the op
     handling: str = ""  # the exception that was being handled
     threaded: bool = False
+    loop: str = ""  # in the "inner" or an "outer" loop around the training step, or "after" them
 
 
 def split_hashes(joined: str) -> list[str]:

@@ -7,6 +7,7 @@ from typing import Any, Literal
 from .printable import printable
 
 MOST_LOCATIONS_SHOWN = 10
+MOST_LINES = 6
 MOST_SPANS_SHOWN = 6
 
 
@@ -85,6 +86,13 @@ def count(number: int, noun: str) -> str:
     """'1 step', '7 steps', '2 batches'."""
     ending = "" if number == 1 else "es" if noun.endswith(("batch", "ss")) else "s"
     return f"{number:,} {noun}{ending}"
+
+
+def few(locations: Iterable[Location]) -> list[Location]:
+    """The first few distinct lines: a finding that points everywhere locates nothing."""
+    distinct = list(dict.fromkeys(locations))
+    lines = list(dict.fromkeys((at.file, at.line) for at in distinct))[:MOST_LINES]
+    return [at for at in distinct if (at.file, at.line) in lines]
 
 
 def errors_in(findings: Iterable[Finding]) -> list[Finding]:

@@ -4,14 +4,13 @@ import argparse
 import dataclasses
 import json
 import logging
-import shutil
 import sys
-import tempfile
 from collections.abc import Iterator
 from itertools import count
 from pathlib import Path
 from typing import Any
 
+from .course.executing import need_lab_extra, own_kernel
 from .course.files import NOTEBOOKS
 from .course.parameters import list_of, whole
 from .launching.job import MOST_RANKS
@@ -89,39 +88,27 @@ def _is_from_a_report(path: Path) -> bool:
 
 def _execute(parameters: dict[str, Any], executed: Path) -> str:
     """Return why the notebook did not reach its end, or nothing."""
-    try:
-        import papermill
-        from jupyter_client.kernelspec import KernelSpecManager
-        from jupyter_client.manager import AsyncKernelManager
-    except ImportError as error:
-        raise BadInput(f"report needs {error.name}; install it with: pip install 'ddpkit[lab]'") from None
-
-    class OwnInterpreter(AsyncKernelManager):
-        def __init__(self, **options: Any) -> None:
-            # With no folder to find kernels in, "python3" is ipykernel's own, which is sys.executable.
-            kernels = KernelSpecManager(kernel_dirs=[])
-            super().__init__(kernel_spec_manager=kernels, transport="ipc", ip=f"{sockets}/kernel", **options)
+    need_lab_extra("papermill")
+    import papermill
 
     def verbatim(path: Path) -> str:  # papermill fills in {names} in its paths
         return str(path.absolute()).replace("{", "{{").replace("}", "}}")
 
     logging.getLogger("papermill").setLevel(logging.ERROR)
-    sockets = tempfile.mkdtemp(prefix="ddpkit-")  # private, where a TCP port would be open to other users
     try:
-        papermill.execute_notebook(
-            verbatim(NOTEBOOKS / "report.ipynb"),
-            verbatim(executed),
-            parameters,
-            kernel_name="python3",
-            kernel_manager_class=OwnInterpreter,
-            extra_arguments=["--log-level=CRITICAL"],  # or an interrupt brings a traceback of its own
-            start_timeout=600,
-            progress_bar={"desc": "report", "leave": False},
-        )
+        with own_kernel() as manager:
+            papermill.execute_notebook(
+                verbatim(NOTEBOOKS / "report.ipynb"),
+                verbatim(executed),
+                parameters,
+                kernel_name="python3",
+                kernel_manager_class=manager,
+                extra_arguments=["--log-level=CRITICAL"],  # or an interrupt brings a traceback of its own
+                start_timeout=600,
+                progress_bar={"desc": "report", "leave": False},
+            )
     except papermill.PapermillExecutionError as error:
         return f"{error.ename}: {error.evalue}"
     except RuntimeError as error:
         return f"the notebook's kernel did not start, or was ended ({error})"
-    finally:
-        shutil.rmtree(sockets, ignore_errors=True)
     return ""
