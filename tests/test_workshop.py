@@ -155,4 +155,6 @@ def test_a_handout_is_offline_and_keeps_its_solutions_back(lesson):
     assert "✓ passed" in instructors
     assert not re.search("✓ passed|# Solution|MENDED", learners)
     assert "not yet" in learners
+    if lesson.stem == "07_capstone":  # a diagnosis may be there only if it is folded away
+        assert "collective-mismatch" not in re.sub(r"(?s)<details.*?</details>", "", learners)
     assert not re.search(r"<script|<link|@import|url\(|src=\"(?!data:)", instructors)

@@ -46,9 +46,11 @@ def handout(notebook: Any, solutions: bool) -> str:
     from nbconvert import HTMLExporter
 
     shown = copy.deepcopy(notebook)
-    shown.cells = [
-        cell for cell in shown.cells if solutions or "solution" not in cell.metadata.get("tags", [])
-    ]
+    if not solutions:
+        shown.cells = [cell for cell in shown.cells if "solution" not in cell.metadata.get("tags", [])]
+        for cell in shown.cells:
+            if "spoiler" in cell.metadata.get("tags", []):
+                cell.outputs = []
     body, _ = HTMLExporter(template_name="basic", exclude_anchor_links=True).from_notebook_node(shown)
     body = re.sub(r'href="(\d\d_\w+)\.ipynb"', r'href="\1.html"', body)
     return _page(_title(notebook), '<p><a href="index.html">All lessons</a></p>' + body)
