@@ -41,6 +41,7 @@ CLAIMS = {
         r"accuracy \d+%",
         "the ranks wait for each other",
         "A failed and B finished",
+        "help: every rank must call broadcast",
         "a short timeout: Timed out",
         "monitored_barrier: .*Rank 1",
     ],

@@ -52,7 +52,9 @@ def draw_deliveries(panels: Mapping[str, Deliveries], images: int) -> Picture:
         one.set_yticks(range(epochs), [str(epoch + 1) for epoch in range(epochs)])  # as findings count them
         one.tick_params(bottom=False)
     for index, image in enumerate(load_digits()[0].tensors[0][:images]):
-        axes[-1].imshow(image[0].numpy(), cmap="gray_r", extent=(index - 0.45, index + 0.45, 0, 1), aspect="auto")
+        axes[-1].imshow(
+            image[0].numpy(), cmap="gray_r", extent=(index - 0.45, index + 0.45, 0, 1), aspect="auto"
+        )
     axes[-1].set(xlim=(-0.6, images - 0.4), xticks=range(images), yticks=[], xlabel="image")
     axes[-1].spines[:].set_visible(False)
     keys = {label: key for one in axes for key, label in zip(*one.get_legend_handles_labels())}
