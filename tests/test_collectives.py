@@ -118,6 +118,15 @@ def logs_on_rank_0(rank, world_size):
             dist.all_reduce(loss.detach())
 
 
+def stop_flag_sent_by_rank_0(rank, world_size):
+    model, optimizer = setup(rank)
+    for _ in range(3):
+        for _ in range(2):
+            step(model, optimizer)
+        if rank == 0:
+            dist.broadcast(torch.zeros(1), src=0)
+
+
 def breaks_on_rank_0(rank, world_size):
     model, optimizer = setup(rank)
     for epoch in range(3):
@@ -153,6 +162,7 @@ FAULTS = {
     validates_through_the_wrapper: ["rank 0 ran a forward pass through the DDP wrapper", "ddp.module"],
     bypasses_on_one_rank: ["rank 1's forward pass went around the DDP wrapper"],
     uneven_loaders: ["rank 0 finished after 7 steps", "ran out after 7 batches"],
+    stop_flag_sent_by_rank_0: ["every rank must call broadcast, the receivers too"],
     logs_on_rank_0: ["every rank must call all_reduce"],
     breaks_on_rank_0: ["rank 0 left the training loop after 4 steps", "leave the loop together"],
     barrier_in_finally: ["while handling ZeroDivisionError"],

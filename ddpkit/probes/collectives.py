@@ -1,5 +1,6 @@
 """Every collective, send and receive, seen in the dispatcher, where DDP's own C++ calls pass too."""
 
+import functools
 import sys
 import threading
 import weakref
@@ -10,10 +11,10 @@ import torch
 import torch.distributed as dist
 
 from . import groups, loops, models, sites
-from .internals import arguments_of, private, reduce_op_of
-from .journal import journal
+from .internals import arguments_of, private, redispatcher, reduce_op_of
+from .journal import MOST_DEFINITIONS, journal
 from .lifecycle import summarize
-from .patching import Observation, observe, uncompiled
+from .patching import uncompiled
 
 # c10d op -> its public name, the argument that the user thinks of, and the one whose sizes must agree
 OPS = {
@@ -62,71 +63,90 @@ def install() -> None:
     _libraries.append(library)
     for name in OPS:
         library.impl(name, _kernel(name), "BackendSelect", with_keyset=True)
-    observe(dist.Work, "wait", _on_wait)
+    wait = dist.Work.wait
+
+    @functools.wraps(wait)
+    def recorded_wait(work: Any, *args: Any, **kwargs: Any) -> Any:  # too hot a path for `observe`
+        if not torch.compiler.is_dynamo_compiling() and _handles:
+            _note_wait(work, timed=bool(args or kwargs))
+        return wait(work, *args, **kwargs)
+
+    dist.Work.wait = uncompiled(recorded_wait)  # type: ignore[method-assign, assignment]
 
 
 def _kernel(name: str) -> Callable[..., Any]:
+    """This runs for every call, so it only builds a key; `_define` runs when the key is new."""
     op = getattr(torch.ops.c10d, name).default
-    schema = arguments_of(op)
-    names = [argument.name for argument in schema]
-    defaults = tuple(argument.default_value for argument in schema)
+    names = [argument.name for argument in arguments_of(op)]
+    at_group = names.index("process_group")  # the tensors come before it, and the options after
+    reduces = "reduce_op" in names
+    redispatch, graph_task_id = redispatcher(op), private("graph_task_id")
     onward = private("keys_after")(private("BackendSelect"))
+    unbox, main_thread = dist.ProcessGroup.unbox, threading.main_thread().ident
+    known: dict[Any, tuple[bytes, bool, bool]] = {}
 
     @uncompiled
     def kernel(keys: Any, *args: Any) -> Any:
-        place = None
         try:
-            place = _note(name, args, dict(zip(names, args + defaults[len(args) :])))
+            group, frame = unbox(args[at_group]), sys._getframe().f_back
+            reduce = reduce_op_of(args[at_group + 1]) if reduces else None
+            backward = graph_task_id() != -1
+            options = repr(args[at_group + 1 + reduces :])
+            parts = [journal.name, groups.joined, group.group_name, reduce, options, type(sys.exception())]
+            parts.append(models.backward_site if backward else threading.get_ident() == main_thread)
+            for tensor in _flat(list(args[:at_group])):
+                parts += tensor.shape, tensor.dtype
+            while frame is not None:
+                parts += frame.f_code.co_filename, frame.f_code.co_firstlineno, frame.f_lasti
+                frame = frame.f_back
+            key = tuple(parts)
+            if (call := known.get(key)) is None:
+                if len(known) >= MOST_DEFINITIONS:
+                    known.clear()
+                call = known[key] = _define(name, args, group, reduce, backward)
+            line, is_async, from_reducer = call
+            place = journal.issue(line)
         except Exception as failure:
             journal.skipped(f"a call of {OPS[name][0]} could not be recorded: {failure!r}")
-        result = op.redispatch(keys & onward, *args)
-        if place is not None and result is not None:
+            return redispatch(keys & onward, *args)
+        if from_reducer:
+            if not _in_backward:
+                private("engine").queue_callback(_end_of_backward)
+            _in_backward.append(place)
+        result = redispatch(keys & onward, *args)
+        if is_async and not from_reducer:
             _keep_handle(result[-1] if isinstance(result, tuple) else result, place)
         return result
 
     return kernel
 
 
-def _note(name: str, args: Any, given: dict[str, Any]) -> int | None:
-    """Write the call. Return its place if the caller may wait for it later."""
+def _define(
+    name: str, args: Any, process_group: Any, reduce: int | None, backward: bool
+) -> tuple[bytes, bool, bool]:
+    """Describe a new kind of call. Return its line, whether it is async, and whether DDP's reducer made it."""
+    schema = arguments_of(getattr(torch.ops.c10d, name).default)
+    given = {argument.name: argument.default_value for argument in schema}
+    given.update(zip(list(given), args))
     _, shown, sized = OPS[name]
-    group = groups.name_of(dist.ProcessGroup.unbox(given["process_group"]))
-    site, through = sites.walk(sys._getframe(2))
-    backward = private("graph_task_id")() != -1
-    tensors = [] if shown is None else _flat(args[shown])
-    compared = tensors if sized is None or sized == shown else _flat(args[sized])
-    reduce = REDUCE_OPS[reduce_op_of(given["reduce_op"])] if "reduce_op" in given else ""
+    tensors, compared = ([] if place is None else _flat(args[place]) for place in (shown, sized))
+    group = groups.name_of(process_group)
+    site, through = sites.walk(sys._getframe(1))
     error = sys.exception()
-    threaded = not backward and threading.current_thread() is not threading.main_thread()
-    site = site or (models.backward_site if backward else ())  # CUDA runs backward on another thread
     # send() is isend() and a wait, so for both the wait is recorded by itself
     is_async = given.get("async_op", name != "monitored_barrier_")
-
-    def describe() -> dict[str, Any]:
-        return {
-            "group": group,
-            "site": site,
-            "reduce": reduce,
-            "threaded": threaded,
-            "loop": "" if backward else loops.relation(site, models.backward_site),
-            "handling": summarize(error) if isinstance(error, Exception) else "",
-            **_describe_data(name, tensors, compared, given, groups.members_of(group)),
-            **_describe_caller(name, through, backward, not is_async),
-        }
-
-    plain = repr([value for value in args if type(value) in (int, bool) or _is_sizes(value)])
-    shapes = tuple([(tensor.shape, tensor.dtype) for tensor in tensors + compared])
-    key = name, group, site, through, backward, threaded, reduce, plain, shapes, type(error).__name__
-    place = groups.issue(journal.define("call", key, describe))
-    if backward and name == "allreduce_" and "all_reduce" not in through:  # from DDP's reducer
-        if not _in_backward:
-            private("engine").queue_callback(_end_of_backward)
-        _in_backward.append(place)
-    return place if is_async else None
-
-
-def _is_sizes(value: Any) -> bool:
-    return type(value) is list and bool(value) and type(value[0]) is int
+    call = {
+        "group": group,
+        "site": site or (models.backward_site if backward else ()),  # CUDA runs backward on another thread
+        "reduce": "" if reduce is None else REDUCE_OPS[reduce],
+        "threaded": not backward and threading.current_thread() is not threading.main_thread(),
+        "loop": "" if backward else loops.relation(site, models.backward_site),
+        "handling": summarize(error) if isinstance(error, Exception) else "",
+        **_describe_data(name, tensors, compared, given, groups.members_of(group)),
+        **_describe_caller(name, through, backward, not is_async),
+    }
+    from_reducer = backward and name == "allreduce_" and "all_reduce" not in through
+    return b"%d\n" % journal.define_once("call", **call), is_async, from_reducer
 
 
 def _flat(value: Any) -> list[torch.Tensor]:
@@ -177,12 +197,11 @@ def _keep_handle(boxed: Any, place: int) -> None:
         _handles[work] = place
 
 
-def _on_wait(work: Any, timeout: Any = None) -> Observation:
+def _note_wait(work: Any, timed: bool) -> None:
     place = _handles.pop(work, None)
-    if place is not None and not timeout:
-        journal.write("wait", calls=[place], site=sites.here())
-    yield
     _newest_handle.clear()
+    if place is not None and not timed:  # a wait with a timeout of its own ends by itself
+        journal.write("wait", calls=[place], site=sites.here())
 
 
 @uncompiled

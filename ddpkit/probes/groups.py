@@ -13,7 +13,7 @@ from .internals import place_of
 from .journal import journal
 from .patching import Observation, observe
 
-_joined = 0  # group names start over with each init_process_group
+joined = 0  # group names start over with each init_process_group
 _members: dict[str, list[int]] = {}
 
 
@@ -27,7 +27,7 @@ def install() -> None:
 
 def name_of(group: Any) -> str:
     """The group's name in the journal, which is told its members on first sight."""
-    name = f"{_joined}/{group.group_name}"
+    name = f"{joined}/{group.group_name}"
     if name not in _members:
         _declare(name, dist.get_process_group_ranks(group), _backend_of(group))
     return name
@@ -35,14 +35,6 @@ def name_of(group: Any) -> str:
 
 def members_of(name: str) -> list[int]:
     return _members[name]
-
-
-def issue(call: int) -> int:
-    """Write that a defined call is being made. Return its place among this process's calls."""
-    with journal.lock:
-        journal.append(b"%d\n" % call)
-        journal.calls += 1
-        return journal.calls - 1
 
 
 def _backend_of(group: Any) -> str:
@@ -55,19 +47,19 @@ def _declare(name: str, members: list[int], backend: str) -> None:
 
 
 def _issue_once(**call: Any) -> None:
-    issue(journal.define("call", object(), lambda: {**call, "site": sites.here()}))
+    journal.issue(b"%d\n" % journal.define_once("call", **call, site=sites.here()))
 
 
 def _on_init(*args: Any, **kwargs: Any) -> Observation:
-    global _joined
+    global joined
     if dist.is_initialized() or (claim := _claimed_place(args, kwargs)) is None:
         return
-    _joined += 1
+    joined += 1
     rank, world_size = claim
     lifecycle.capture_output()
     lifecycle.listen_for_stack_requests()
     journal.write("rank", rank=rank, world_size=world_size, site=sites.here())
-    name = f"{_joined}/init"
+    name = f"{joined}/init"
     _declare(name, list(range(world_size)), "store")
     _issue_once(op="init_process_group", group=name)
     yield
@@ -93,7 +85,7 @@ def _on_new_group(
     members = world if ranks is None else sorted(ranks)
     if use_local_synchronization and dist.get_rank() not in members:
         return
-    name = f"{_joined}/new_group" + (f"{members}" if use_local_synchronization else "")
+    name = f"{joined}/new_group" + (f"{members}" if use_local_synchronization else "")
     backend = _backend_of(dist.group.WORLD)
     if name not in _members:
         _declare(name, members if use_local_synchronization else world, backend)
@@ -105,5 +97,5 @@ def _on_new_group(
 
 def _on_destroy(group: Any = None) -> Observation:
     if dist.is_initialized() and group in (None, dist.group.WORLD):
-        journal.write("leave", prefix=f"{_joined}/", site=sites.here(), raising=sys.exception() is not None)
+        journal.write("leave", prefix=f"{joined}/", site=sites.here(), raising=sys.exception() is not None)
     yield

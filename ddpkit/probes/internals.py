@@ -60,10 +60,15 @@ def identity_of(generator: Any) -> int:
     return int(generator._cdata)
 
 
+def redispatcher(op: Any) -> Any:
+    """`op.redispatch`, less its Python frame."""
+    return op._handle.redispatch_boxed
+
+
 def reduce_op_of(boxed: Any) -> int:
     """The number of a c10d op's ReduceOp. Older releases show it only in the Python caller's options."""
     if boxed._has_method("op"):
-        return int(boxed.op())
+        return int(boxed._get_method("op")())
     frame: FrameType | None = sys._getframe()
     while frame is not None and not frame.f_code.co_filename.endswith("distributed_c10d.py"):
         frame = frame.f_back

@@ -60,10 +60,22 @@ class Journal:
         with self.lock:
             if len(self._ids) >= MOST_DEFINITIONS:
                 self._ids.clear()
-            self._next_id = number = self._next_id + 1
-            self.write(kind, id=number, **describe())
-            self._ids[key] = number
+            self._ids[key] = number = self.define_once(kind, **describe())
             return number
+
+    def define_once(self, kind: str, **values: Any) -> int:
+        """Describe something new, and return its id."""
+        with self.lock:
+            self._next_id = number = self._next_id + 1
+            self.write(kind, id=number, **values)
+            return number
+
+    def issue(self, line: bytes) -> int:
+        """Write the line that stands for a defined call. Return its place among this process's calls."""
+        with self.lock:
+            self.append(line)
+            self.calls += 1
+            return self.calls - 1
 
     def skipped(self, what: str) -> None:
         """Own up to something that went unobserved."""

@@ -71,7 +71,7 @@ def _describe(loader: Any) -> dict[str, Any]:
 
 def _on_epoch(loader: Any) -> Observation:
     if loader not in _ids:
-        _ids[loader] = journal.define("loader", object(), lambda: _describe(loader))
+        _ids[loader] = journal.define_once("loader", **_describe(loader))
     size = loader.batch_size or getattr(loader.batch_sampler, "batch_size", None)
     epoch = Epoch(_ids[loader], loader.dataset, size, loader.in_order)
     made_at = _made_at.get(loader, ())

@@ -1,4 +1,4 @@
-"""Whether a call is still inside the loops that hold the training step. Only the source can tell."""
+"""Where a call stands in relation to the training loop. Only the source can tell."""
 
 import ast
 import linecache
@@ -9,20 +9,29 @@ from . import sites
 
 
 def relation(call: Site, backward: Site) -> str:
-    """Return "inner" for the innermost of those loops, "outer" for another, and "after" for none."""
-    loops = [(f.file, lines) for f in backward for lines in _loops(f.file) if f.line in lines]
-    inside = [any(frame.file == file and frame.line in lines for frame in call) for file, lines in loops]
-    if not inside:
-        return ""
-    return "inner" if inside[0] else "outer" if any(inside) else "after"
+    """One of: in the "inner" loop, in a "branch" of its own, in an "outer" loop, or "after" them all."""
+    inside = [_holds(block, call) for block in _blocks(backward, (ast.For, ast.While))]
+    if not inside or inside[0]:
+        return "inner" if inside else ""
+    if not all(_holds(block, backward) for block in _blocks(call, (ast.If,))):
+        return "branch"
+    return "outer" if any(inside) else "after"
+
+
+def _holds(block: tuple[str, range], site: Site) -> bool:
+    return any(frame.file == block[0] and frame.line in block[1] for frame in site)
+
+
+def _blocks(site: Site, kinds: tuple[type[ast.stmt], ...]) -> list[tuple[str, range]]:
+    """The file and lines of each such statement around a site, innermost first."""
+    return [(f.file, lines) for f in site for lines in _statements(f.file, kinds) if f.line in lines]
 
 
 @lru_cache(maxsize=64)
-def _loops(file: str) -> list[range]:
-    """The lines of each loop in a file, shortest first."""
+def _statements(file: str, kinds: tuple[type[ast.stmt], ...]) -> list[range]:
     try:
         tree = ast.parse("".join(linecache.getlines(sites.path_of(file))))
     except SyntaxError:  # a cell may hold IPython's magics
         return []
-    loops = [node for node in ast.walk(tree) if isinstance(node, ast.For | ast.While)]
-    return sorted((range(loop.lineno, (loop.end_lineno or 0) + 1) for loop in loops), key=len)
+    found = [node for node in ast.walk(tree) if isinstance(node, kinds)]
+    return sorted((range(node.lineno, (node.end_lineno or 0) + 1) for node in found), key=len)

@@ -66,7 +66,7 @@ def _on_wrap(ddp: Any, *args: Any, **kwargs: Any) -> Observation:
         "hash": fingerprint_of(parameters) if settings.watches("steps") else "",
         "site": sites.here(),
     }
-    wrappers[ddp] = journal.define("model", object(), lambda: description)
+    wrappers[ddp] = journal.define_once("model", **description)
     for name, parameter in parameters.items():
         if name in averaged or name in ddp.parameters_to_ignore:
             _managed[id(parameter)] = weakref.ref(parameter), wrappers[ddp] if name in averaged else None

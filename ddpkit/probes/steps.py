@@ -93,8 +93,8 @@ def _describe(optimizer: Optimizer, watched: Watched, parameters: list[torch.Ten
             }
             for place, (name, parameter) in enumerate(zip(models.names_of(parameters), parameters))
         ]
-        description = {"type": type(optimizer).__name__, "parameters": described, "site": watched.site}
-        watched.id = journal.define("optimizer", object(), lambda: description)
+        kind = type(optimizer).__name__
+        watched.id = journal.define_once("optimizer", type=kind, parameters=described, site=watched.site)
         watched.members, watched.after = members, ""
 
 

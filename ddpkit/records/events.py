@@ -87,7 +87,7 @@ class Call:
     api: str = ""  # the function that the user called, where it is not the op
     handling: str = ""  # the exception that was being handled
     threaded: bool = False
-    loop: str = ""  # in the "inner" or an "outer" loop around the training step, or "after" them
+    loop: str = ""  # where it stands to the training loop: inner, outer, branch or after
 
 
 def split_hashes(joined: str) -> list[str]:
