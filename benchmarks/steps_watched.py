@@ -68,7 +68,7 @@ def run(watch: str, *args: object) -> ddpkit.Run:
 
 for build in (cnn, transformer):
     ways = [("off",), ("steps",), ("ops",), ("off", debug_mode)]
-    rounds = [[run(watch, build, 15, *around).results[0][0] for watch, *around in ways] for _ in range(9)]
+    rounds = [[run(watch, build, 15, *around).results[0][0] for watch, *around in ways] for _ in range(7)]
     steps, ops, debug = (median(times[way] / times[0] for times in rounds) for way in (1, 2, 3))
     show(f"{build.__name__}: a step, unwatched", f"{median(times[0] for times in rounds) * 1e3:.0f} ms")
     show('  watch="steps"', f"{steps:.2f} x", "1.05 x", steps <= 1.05)

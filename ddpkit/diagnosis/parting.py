@@ -144,8 +144,6 @@ def _ran_out(longer: Process, shorter: Process) -> Parting | None:
         return Parting(note, help=EVEN_OUT)
     if loop == "branch" or (exhausted and loop != "after"):
         return None  # it is at a call of its own
-    if not mine and loop != "after" and shorter.calls[-1].root == shorter.rank:
-        return None  # with no loader to go by, a root alone in its call is likelier than uneven batches
     note += f", while rank {longer.rank} began step {longer.steps + 1}"
     if mine:
         return Parting(note, help=LEAVE_TOGETHER)

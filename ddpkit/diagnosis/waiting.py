@@ -24,7 +24,6 @@ class Waiting:
         self.pairing, self.ranks, self.never_started = pairing, pairing.ranks, never_started
         self._launched = dict.fromkeys(self.ranks, 0)
         self._arrivals: dict[tuple[str, int], int] = {}
-        self._needs: dict[tuple[str, int], tuple[int, ...]] = {}
         stuck = self._replay_streams()
         self.waits = {rank: wait for rank, place in stuck.items() if (wait := self._wait_at(rank, place))}
         for rank, process in self.ranks.items():
@@ -58,7 +57,14 @@ class Waiting:
         # Remember how many members are known to have arrived: asking each anew would be quadratic.
         key = call.group.key, self.pairing.position[rank][place]
         members, arrived = call.group.members, self._arrivals.get(key, 0)
-        while arrived < len(members) and self._has_reached(members[arrived], call, key[1]):
+        if arrived == len(members):
+            return True
+        places = self.pairing.places[key[0]]
+        while arrived < len(members):
+            member = members[arrived]
+            theirs = places.get(member, ())
+            if key[1] >= len(theirs) or theirs[key[1]] >= self._launched[member]:
+                break
             arrived += 1
         self._arrivals[key] = arrived
         return arrived == len(members)
