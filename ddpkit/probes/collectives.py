@@ -124,7 +124,7 @@ def _kernel(name: str) -> Callable[..., Any]:
 def _define(
     name: str, args: Any, process_group: Any, reduce: int | None, backward: bool
 ) -> tuple[bytes, bool, bool]:
-    """Describe a new kind of call. Return its line, whether it is async, and whether DDP's reducer made it."""
+    """Describe a call. Return its line, whether it is waited for later, and whether DDP's reducer made it."""
     schema = arguments_of(getattr(torch.ops.c10d, name).default)
     given = {argument.name: argument.default_value for argument in schema}
     given.update(zip(list(given), args))
@@ -146,7 +146,7 @@ def _define(
         **_describe_caller(name, through, backward, not is_async),
     }
     from_reducer = backward and name == "allreduce_" and "all_reduce" not in through
-    return b"%d\n" % journal.define_once("call", **call), is_async, from_reducer
+    return b"%d\n" % journal.define_once("call", **call), not call["blocking"], from_reducer
 
 
 def _flat(value: Any) -> list[torch.Tensor]:

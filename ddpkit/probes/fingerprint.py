@@ -14,6 +14,7 @@ from .internals import local_shard, private
 
 NOTHING = "-" * HASH_WIDTH  # no tensor, or one whose bits are out of reach
 CHUNK = 1 << 21  # elements summed at a time on a GPU, which bounds the scratch memory
+PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 # SplitMix64's constants, as the signed integers that torch computes with
 GOLDEN, MIX_1, MIX_2 = (n - (1 << 64) for n in (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB))
@@ -29,7 +30,7 @@ def unobserved() -> Iterator[None]:
 def fingerprints(tensors: Iterable[torch.Tensor | None]) -> list[str]:
     """From a GPU, only one integer for each tensor comes to the host."""
     with unobserved():
-        hashes = [_fingerprint(tensor) for tensor in tensors]
+        hashes = [plain_hash(tensor) or _fingerprint(tensor) for tensor in tensors]
         for device in {value.device for value in hashes if not isinstance(value, str)}:
             sums = {i: v for i, v in enumerate(hashes) if not isinstance(v, str) and v.device == device}
             for index, total in zip(sums, torch.stack(list(sums.values())).tolist()):
@@ -69,6 +70,34 @@ def leaves(value: Any, depth: int = 6) -> list[Any]:
 def memory_of(tensor: torch.Tensor) -> memoryview:
     """A contiguous CPU tensor's bytes. `.numpy()` would stop its storage from ever being resized."""
     return memoryview((ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr()))
+
+
+def plain_hash(tensor: Any, any_order: bool = False) -> str:
+    """The short way, for an ordinary CPU tensor; empty for any other.
+
+    With `any_order`, a transposed tensor is read as it lies in memory, which spares a copy.
+    """
+    if (
+        type(tensor) not in PLAIN_TYPES
+        or not tensor.is_cpu
+        or tensor.layout != torch.strided
+        or tensor.is_nested
+    ):
+        return ""
+    size = tensor.nbytes
+    dense = tensor.is_contiguous() or (any_order and _fills_its_span(tensor))
+    if not (size and dense) or tensor.is_conj() or tensor.is_neg() or not _has_memory(tensor):
+        return ""
+    return xxhash.xxh3_64_hexdigest(memory_of(tensor))
+
+
+def _fills_its_span(tensor: torch.Tensor) -> bool:
+    expected = 1
+    for stride, length in sorted(zip(tensor.stride(), tensor.shape)):
+        if length > 1 and stride != expected:
+            return False
+        expected *= length
+    return True
 
 
 def _fingerprint(tensor: torch.Tensor | None) -> str | torch.Tensor:

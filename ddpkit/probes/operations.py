@@ -1,6 +1,8 @@
 """Every op, forward and backward, with the line that caused it and fingerprints of what went in and out."""
 
+import functools
 import sys
+import weakref
 from itertools import pairwise
 from types import FrameType
 from typing import Any
@@ -10,7 +12,7 @@ from torch import nn
 
 from ..records.events import Site
 from . import environment, generators, sites
-from .fingerprint import fingerprints, text_hash
+from .fingerprint import fingerprints, plain_hash, text_hash
 from .internals import arguments_of, number_of, private
 from .journal import journal
 from .patching import Observation, uncompiled
@@ -24,6 +26,7 @@ OVERWRITES = {"copy_", "fill_", "zero_", "normal_", "uniform_", "bernoulli_", "r
 MOST_GRAPH_CHARACTERS = 20_000
 
 _rows: list[list[Any]] = []
+_names: weakref.WeakKeyDictionary[nn.Module, dict[int, str]] = weakref.WeakKeyDictionary()
 _makers: list[tuple[int, Site, str]] = [(-1, (), "")] * NODES_REMEMBERED  # who made each autograd node
 
 
@@ -41,26 +44,26 @@ class Watcher(private("DispatchMode")):  # type: ignore[misc]
     @uncompiled
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if getattr(op, "namespace", "") != "aten" or torch.compiler.is_compiling():
-            return op(*args, **kwargs)  # a collective's buffer is in flight, and must not be hashed
-        name = op.overloadpacket.__name__
-        hashing = settings.watches("ops") and journal.header["role"] != "worker"
-        site, module, backward = _cause(sys._getframe(1), hashing)
+        name, computes = _kind(op)
+        if not name or torch.compiler.is_compiling():
+            return op(*args, **kwargs)
+        if not computes:
+            _remember_maker()
+            return op(*args, **kwargs)
+        site, module, backward = _cause()
         if kwargs.get("generator") is not None:
             generators.torch_object_draws(kwargs["generator"], site)
-        if name.startswith(UNFILLED) or (op.is_view and name != "lift_fresh"):
-            return op(*args, **kwargs)
 
         def describe() -> dict[str, Any]:
             place = {"site": site, "module": module, "backward": backward, "flags": environment.flags()}
             draws = torch.Tag.nondeterministic_seeded in op.tags and _draws(op, args, kwargs)
             return {"name": name, "random": draws, "arguments": _plain_arguments(op, args, kwargs), **place}
 
-        number = journal.define("op", (op, site, module, backward), describe)
-        if not hashing:
+        number = journal.define("op", (name, id(op), site, module, backward), describe)
+        if settings.level != "ops" or journal.header["role"] == "worker":
             return op(*args, **kwargs)
         read = args[1:] if name in OVERWRITES else args
-        inputs = _fingerprint([*read, *(value for key, value in kwargs.items() if key != "out")])
+        inputs = _fingerprint([*read, *[value for key, value in kwargs.items() if key != "out"]])
         result = op(*args, **kwargs)
         _rows.append([number, inputs, _fingerprint([args[0] if result is None and args else result])])
         if len(_rows) >= MOST_ROWS_HELD:
@@ -95,24 +98,43 @@ def on_compile(output: Any, graph: Any, *args: Any, **kwargs: Any) -> Observatio
     yield
 
 
-def _cause(frame: FrameType, with_module: bool) -> tuple[Site, str, bool]:
+@functools.cache
+def _kind(op: Any) -> tuple[str, bool]:
+    """An op's name, and whether it computes anything. A collective has none: its buffer is in flight."""
+    if getattr(op, "namespace", "") != "aten":
+        return "", False
+    name = op.overloadpacket.__name__
+    return name, not name.startswith(UNFILLED) and (not op.is_view or name == "lift_fresh")
+
+
+def _cause() -> tuple[Site, str, bool]:
     """The user's line and module; for a backward op, those of the forward op that it differentiates."""
     node = private("autograd_node")()
-    if node is not None:
-        number, site, module = _makers[number_of(node) % NODES_REMEMBERED]
-        return (site, module, True) if number == number_of(node) else (sites.here(), "", True)
-    site, module = sites.walk(frame)[0], _module_path(frame) if with_module else ""
+    if node is None:
+        return *_remember_maker(always=True), False
+    number, site, module = _makers[number_of(node) % NODES_REMEMBERED]
+    return (site, module, True) if number == number_of(node) else (sites.here(), "", True)
+
+
+def _remember_maker(always: bool = False) -> tuple[Site, str]:
+    """Note who made the newest autograd node. Without `always`, look only if it is new."""
     number = private("node_number")() - 1
-    if _makers[number % NODES_REMEMBERED][0] != number:
+    is_new = _makers[number % NODES_REMEMBERED][0] != number
+    if not (always or is_new):
+        return (), ""
+    frame = sys._getframe(1)
+    site, module = sites.walk(frame)[0], _module_path(frame) if settings.level == "ops" else ""
+    if is_new:
         _makers[number % NODES_REMEMBERED] = number, site, module
-    return site, module, False
+    return site, module
 
 
 def _module_path(frame: FrameType | None) -> str:
     """The name of the module being called, within the outermost one, from the calls on the stack."""
     modules: list[nn.Module] = []
+    call = nn.Module.__call__.__code__
     while frame is not None:
-        if frame.f_code is nn.Module.__call__.__code__:
+        if frame.f_code is call:
             modules.append(frame.f_locals["self"])
         frame = frame.f_back
     path = []
@@ -123,17 +145,22 @@ def _module_path(frame: FrameType | None) -> str:
 
 
 def _name_within(outer: nn.Module, inner: nn.Module) -> str:
-    for among in (outer.named_children, outer.named_modules):  # the second looks inside ModuleLists
-        for name, module in among():
-            if module is inner:
-                return str(name)
-    return type(inner).__name__
+    if id(inner) not in _names.get(outer, ()):
+        _names[outer] = {id(module): name for name, module in outer.named_modules()}
+    return _names[outer].setdefault(id(inner), type(inner).__name__)
 
 
-def _fingerprint(values: list[Any]) -> str:
-    flat = [item for value in values for item in (value if isinstance(value, list | tuple) else [value])]
-    tensors = fingerprints(item for item in flat if isinstance(item, torch.Tensor))
-    return text_hash((tensors, [item for item in flat if isinstance(item, int | float)]))
+def _fingerprint(values: Any) -> str:
+    parts = []
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            with private("no_torch_function")():
+                parts.append(plain_hash(value, any_order=True) or fingerprints([value])[0])
+        elif isinstance(value, (list, tuple)):
+            parts.append(_fingerprint(value))
+        elif isinstance(value, (int, float)):
+            parts.append(str(value))
+    return text_hash(parts)
 
 
 def _draws(op: Any, args: Any, kwargs: Any) -> bool:
