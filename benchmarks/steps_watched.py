@@ -4,27 +4,30 @@ import contextlib
 import itertools
 import resource
 import time
+from functools import partial
 from statistics import median
 
 import torch
 from _measuring import show
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import ddpkit
+from ddpkit.probes.fingerprint import plain_hash
 
 
-def cnn() -> tuple[nn.Module, torch.Tensor]:
-    widths = [3, 32, 64, 128]
+def cnn(width: int) -> tuple[nn.Module, torch.Tensor]:
+    widths = [3, width // 4, width // 2, width]
     blocks = [
         nn.Sequential(nn.Conv2d(a, b, 3, padding=1), nn.BatchNorm2d(b), nn.ReLU(), nn.MaxPool2d(2))
         for a, b in itertools.pairwise(widths)
     ]
-    return nn.Sequential(*blocks, nn.Flatten(), nn.Linear(128 * 16, 10)), torch.randn(16, 3, 32, 32)
+    return nn.Sequential(*blocks, nn.Flatten(), nn.Linear(width * 16, 10)), torch.randn(16, 3, 32, 32)
 
 
-def transformer() -> tuple[nn.Module, torch.Tensor]:
-    layer = nn.TransformerEncoderLayer(128, 4, 512, batch_first=True)
-    return nn.TransformerEncoder(layer, 2), torch.randn(8, 64, 128)
+def transformer(width: int) -> tuple[nn.Module, torch.Tensor]:
+    layer = nn.TransformerEncoderLayer(width, 4, 4 * width, batch_first=True)
+    return nn.TransformerEncoder(layer, 2), torch.randn(8, 64, width)
 
 
 def wide() -> tuple[nn.Module, torch.Tensor]:
@@ -41,6 +44,17 @@ def debug_mode():
 
     with DebugMode(), DebugMode.log_tensor_hashes():
         yield
+
+
+class HashOutputs(TorchDispatchMode):
+    """The least that watching ops from Python can do: no inputs, no lines, no record."""
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **(kwargs or {}))
+        if op.namespace == "aten" and not op.is_view:
+            for output in result if isinstance(result, tuple) else [result]:
+                plain_hash(output, any_order=True)
+        return result
 
 
 def train(
@@ -66,13 +80,16 @@ def run(watch: str, *args: object) -> ddpkit.Run:
     return ddpkit.launch(train, args=args, watch=watch, device="cpu")
 
 
-for build in (cnn, transformer):
-    ways = [("off",), ("steps",), ("ops",), ("off", debug_mode)]
-    rounds = [[run(watch, build, 15, *around).results[0][0] for watch, *around in ways] for _ in range(7)]
-    steps, ops, debug = (median(times[way] / times[0] for times in rounds) for way in (1, 2, 3))
-    show(f"{build.__name__}: a step, unwatched", f"{median(times[0] for times in rounds) * 1e3:.0f} ms")
+for model, width in itertools.product((cnn, transformer), (128, 512)):
+    build, length = partial(model, width), 15 if width == 128 else 5
+    ways = [("off",), ("steps",), ("ops",), ("off", HashOutputs), ("off", debug_mode)]
+    rounds = [[run(watch, build, length, *around).results[0][0] for watch, *around in ways] for _ in range(7)]
+    plain = median(times[0] for times in rounds)
+    steps, ops, least, debug = (median(times[way] / times[0] for times in rounds) for way in (1, 2, 3, 4))
+    show(f"{model.__name__} of width {width}: a step, unwatched", f"{plain * 1e3:.0f} ms")
     show('  watch="steps"', f"{steps:.2f} x", "1.05 x", steps <= 1.05)
     show('  watch="ops"', f"{ops:.2f} x", "1.3 x", ops <= 1.3)
+    show("  a bare dispatch mode that hashes outputs", f"{least:.2f} x")
     show("  DebugMode with tensor hashes", f"{debug:.2f} x")
 
 extra = run("steps", wide, 4).results[0][1] - run("off", wide, 4).results[0][1]
