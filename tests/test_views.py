@@ -95,6 +95,7 @@ def test_a_terminal_gets_every_line_of_a_modest_job(capsys):
 def test_a_notebook_leaves_a_traceback_to_the_finding():
     run = trained("raise")
     assert "Traceback" in run.output[1]
+    assert "Traceback" not in run.output[0]
     shown = [line.text for line in status.printed_lines(run._recording, 60) if line.rank == 1]
     assert shown == ["rank 1 trained with 0.1", "… its traceback is in run.output"]
 

@@ -30,11 +30,13 @@ ADVICE = {
 CUDA_HINT = "this script needs CUDA; rehearse it on the CPU with `ddpkit check --on-cpu`"
 
 
+def is_lost_connection(error: str) -> bool:
+    return error.startswith(("RuntimeError", "Dist")) and bool(LOST_PEER.search(error))
+
+
 def lost_a_peer(process: Process) -> bool:
     """Whether it failed only because another rank's end of a connection went away."""
-    error = process.last("end").get("error", "")
-    from_torch = error.startswith(("RuntimeError", "Dist"))
-    return from_torch and bool(LOST_PEER.search(error))
+    return is_lost_connection(process.last("end").get("error", ""))
 
 
 def timed_out(process: Process) -> bool:

@@ -21,6 +21,7 @@ from typing import Any, NoReturn
 
 import cloudpickle
 
+from ..diagnosis.failures import is_lost_connection
 from ..probes import lifecycle, sites, watching
 from ..probes.settings import settings
 from . import shipping
@@ -46,8 +47,8 @@ def main(request: dict[str, Any], listener: int | None) -> NoReturn:
         status = 0
     except SystemExit as leaving:
         status = lifecycle.exit_code(leaving)
-    except BaseException:
-        if request["task"]["kind"] != "function":  # launch shows it, and a peer's would only mislead
+    except BaseException as error:
+        if not is_lost_connection(lifecycle.summarize(error)):  # a bystander's traceback would mislead
             traceback.print_exc()
     lifecycle.flush_output()
     os._exit(status)  # an orderly shutdown can hang or abort in Gloo's teardown
