@@ -172,8 +172,9 @@ def test_bad_input_is_refused_before_the_script_runs(script, main, args, message
     assert not Path("ran").exists()
 
 
-def test_a_script_that_starts_no_rank_is_not_ok(script, main):
-    status, shown = main("check", script("print('hello')"))
+@pytest.mark.parametrize("options", [[], ["--nproc-per-node=2"]])
+def test_a_script_that_starts_no_rank_is_not_ok(script, main, options):
+    status, shown = main("check", *options, script("import torch\nprint('hello')"))
     assert (status, "without starting a rank" in shown) == (3, True)
 
 

@@ -10,6 +10,8 @@ from .epochs import epochs_of
 from .matching import Pairing
 from .waiting import Waiting
 
+SIGNS_OF_WORK = ("rank", "group", "step", "batch", "draw", "log")
+
 
 @dataclass
 class Standing:
@@ -100,6 +102,13 @@ def unfinished_ranks(recording: Recording) -> list[int]:
     return [rank for rank, process in recording.ranks.items() if process.state == "running"]
 
 
+def is_idle(recording: Recording) -> bool:
+    """Whether a script did nothing that can be checked, as when it only printed its usage."""
+    if recording.ranks and (recording.info.get("function") or recording.info.get("watch") == "off"):
+        return False
+    return not any(process.events[kind] for process in recording.ranks.values() for kind in SIGNS_OF_WORK)
+
+
 def _gaps(recording: Recording, now: Standing) -> Iterator[Finding]:
     def gap(headline: str, ranks: list[int], advice: str = "", notes: tuple[str, ...] = ()) -> Finding:
         return Finding("not-checked", "note", headline, ranks, notes=list(notes), help=advice)
@@ -152,4 +161,5 @@ def verdict(recording: Recording, findings: list[Finding]) -> str:
     cut_short = (
         any(finding.kind == "timed-out" for finding in findings) or recording.info.get("outcome") == "failed"
     )
-    return "ok" if whole and not cut_short and not missing_ranks(recording) else "inconclusive"
+    unseen = missing_ranks(recording) or is_idle(recording)
+    return "ok" if whole and not cut_short and not unseen else "inconclusive"

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from ..diagnosis.single_run import is_idle
 from ..records.finding import Finding, count, errors_in
 from ..records.recording import Recording
 from .text import steps_taken
@@ -19,7 +20,7 @@ def checklist(repeats: list[Recording], findings: list[Finding], epochs: int) ->
     first = repeats[0]
     whole = all(run.info["outcome"] in ("finished", "step-limit") for run in repeats)
     broken = "" if whole else "a run did not finish"
-    broken = broken or "no rank was started" * (not first.ranks)
+    broken = broken or "no rank was started" * is_idle(first)
     alone = "there is only one rank" * (first.world_size < 2)
     steps = steps_taken(first)
     calls = max((len(process.calls) for process in first.ranks.values()), default=0)
