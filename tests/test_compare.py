@@ -121,9 +121,7 @@ def test_a_racing_backward_op_is_traced_to_its_module_and_forward_line():
 
 class Stack(nn.Sequential):
     def forward(self, inputs):  # inside DDP, Dynamo compiles only the user's own code
-        for layer in self:
-            inputs = layer(inputs)
-        return inputs
+        return self[4](self[3](self[2](self[1](self[0](inputs)))))  # torch 2.9 gives up on a break in a loop
 
 
 def everything(rank, world_size, backend=None, hook=False, whole_step=False):

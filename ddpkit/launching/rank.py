@@ -12,7 +12,8 @@ import signal
 import sys
 import threading
 import traceback
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from importlib.machinery import SourceFileLoader
 from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
@@ -139,9 +140,23 @@ def _run_function(task: dict[str, Any], header: dict[str, Any], name: str) -> No
         sites.cell_names[file] = cell
     _make_importable(classes)
     if task["init"]:
-        dist.init_process_group(task["backend"], device_id=device if task["backend"] == "nccl" else None)
+        with _without_gloos_banner(task["backend"]):
+            dist.init_process_group(task["backend"], device_id=device if task["backend"] == "nccl" else None)
     result = function(rank, world_size, *args, **kwargs)
     shipping.write_result(result, classes, Path(settings.folder, name + ".result"))
+
+
+@contextmanager
+def _without_gloos_banner(backend: str) -> Iterator[None]:
+    """In torch 2.9, Gloo prints a line as it connects. NCCL's lines were asked for, with NCCL_DEBUG."""
+    lifecycle.flush_output()
+    if backend == "gloo":
+        with open(os.devnull, "wb") as nowhere:
+            os.dup2(nowhere.fileno(), 1)
+    try:
+        yield
+    finally:
+        os.dup2(2, 1)  # both lead to the rank's log
 
 
 def _make_importable(classes: list[type]) -> None:

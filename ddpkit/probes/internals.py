@@ -20,6 +20,7 @@ NAMES = {
     "FrameAction": "torch:_C._dynamo.eval_frame._FrameAction",
     "DispatchMode": "torch.utils._python_dispatch:TorchDispatchMode",
     "compile_graph": "torch._dynamo.output_graph:OutputGraph.call_user_compiler",
+    "build_guards": "torch._dynamo.guards:CheckFunctionManager.__init__",
     "create_group": "torch.distributed.distributed_c10d:_new_group_with_tag",
     "rendezvous_store": "torch.distributed.rendezvous:TCPStore",
     "rendezvous_file": "torch.distributed.rendezvous:FileStore",

@@ -8,14 +8,15 @@ from types import FrameType
 from typing import Any
 
 import torch
+import wrapt
 from torch import nn
 
 from ..records.events import Site
 from . import environment, generators, sites
 from .fingerprint import fingerprints, plain_hash, text_hash
-from .internals import arguments_of, number_of, private
+from .internals import arguments_of, number_of, place_of, private
 from .journal import journal
-from .patching import Observation, uncompiled
+from .patching import Observation, observe, uncompiled
 from .settings import settings
 
 MOST_ROWS_HELD = 2000
@@ -76,6 +77,16 @@ _watcher = Watcher()  # torch 2.9 crashes if its own stack holds the only refere
 
 def install() -> None:
     _watcher.__enter__()
+    if torch.__version__ < "2.13":
+        wrapt.register_post_import_hook(
+            lambda _: observe(*place_of("build_guards"), _on_build_guards), "torch._dynamo"
+        )
+
+
+def _on_build_guards(*args: Any, **kwargs: Any) -> Observation:
+    """Older Dynamos build guards with modes off and check them with modes on, so every call recompiles."""
+    with _watcher:
+        yield
 
 
 def flush() -> None:

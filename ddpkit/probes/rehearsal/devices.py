@@ -31,7 +31,8 @@ def names_gpu(device: object) -> bool:
         return device == "cuda" or device.startswith("cuda:")
     if isinstance(device, torch.device):
         return device.type == "cuda"
-    return isinstance(device, int | np.integer) and not isinstance(device, bool)
+    # A tuple, since torch 2.9 cannot compile a union of types.
+    return isinstance(device, (int, np.integer)) and not isinstance(device, bool)
 
 
 def index_of(device: Any) -> int | None:

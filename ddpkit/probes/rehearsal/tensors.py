@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 import torch.utils._device
+import wrapt
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
@@ -192,7 +193,15 @@ def _never_compile(function: Function) -> None:
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
 
 
+def _show_us_constructors(dynamo: Any) -> None:
+    """In torch 2.9 the compiler takes most constructors, such as `arange`, past a mode."""
+    constructors: Any = torch.utils._device._device_constructors
+    dynamo.variables.torch.get_overridable_functions().update(constructors())
+
+
 def install() -> None:
+    if torch.__version__ < "2.13":
+        wrapt.register_post_import_hook(_show_us_constructors, "torch._dynamo")
     torch.serialization.register_package(9, lambda storage: None, _load)
     replace(torch.UntypedStorage, cuda=_storage_to_gpu)
     # A mode belongs to one thread, and is off inside the calls that it handles. `backward()` is such
