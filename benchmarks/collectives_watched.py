@@ -60,6 +60,16 @@ show("CPU for a small all-reduce, unwatched", f"{plain * 1e6:.0f} us")
 show("watched", f"{watched / plain:.2f} x", "1.25 x", watched <= 1.25 * plain)
 show("under TORCH_DISTRIBUTED_DEBUG=DETAIL", f"{detail / plain:.2f} x")
 
+# Gloo's threads spin while they wait, which is most of the above, and noisy. A lone rank never waits.
+alone = {"args": (20_000,), "world_size": 1, "device": "cpu"}
+plain, watched, detail = (
+    min(ddpkit.launch(all_reduces, **alone, **options).results[0][0] for _ in range(3))
+    for options in ways.values()
+)
+show("on one rank, unwatched", f"{plain * 1e6:.0f} us")
+show("added by watching", f"{(watched - plain) * 1e6:.0f} us")
+show("added by DETAIL", f"{(detail - plain) * 1e6:.0f} us")
+
 short, long = (ddpkit.launch(all_reduces, args=(count,), device="cpu") for count in (10_000, 100_000))
 growth = long._recording.info["seconds"] / short._recording.info["seconds"]
 memory = long.results[0][1] - short.results[0][1]

@@ -136,6 +136,7 @@ class LivePanel(Panel):
     def __init__(self, experiment: Experiment) -> None:
         super().__init__(experiment)
         self._stop, self._curve_pace = threading.Event(), Pace(CURVE_SECONDS)
+        self._watched: Recording | None = None
         self._idle = threading.Event()  # clear from a click until its results are on show
         self._idle.set()
         self._switching = threading.Lock()  # keeps the buttons in step with that
@@ -184,7 +185,6 @@ class LivePanel(Panel):
                 board.pages[tab].value = ""
             if positions:
                 experiment.set_up(positions)
-            self._curve_pace = Pace(CURVE_SECONDS, at_once=False)
             experiment.run_both(self._show_progress, self._stop)
             repeatable = experiment.positions
             self._show_results()
@@ -200,6 +200,8 @@ class LivePanel(Panel):
         if self._pace.due:
             with self._pace.drawing():
                 self._board.outcome.value = self._running_html(side, recording, standing)
+        if recording is not self._watched:
+            self._watched, self._curve_pace = recording, Pace(CURVE_SECONDS, at_once=False)
         if self._curve_pace.due and any(process.events["log"] for process in recording.ranks.values()):
             with self._curve_pace.drawing():
                 curves = sides.curves_html(self._experiment.sides, (side, recording))

@@ -2,6 +2,7 @@
 
 import json
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -106,10 +107,12 @@ def reduce_on(name, line, **more):
     return {"op": "all_reduce", "name": name, "members": [0, 1], "line": line, **more}
 
 
-def test_under_nccl_a_cycle_is_found_though_every_call_was_issued():
+@pytest.mark.parametrize("rounds_before", [0, 20])
+def test_under_nccl_a_cycle_is_found_though_every_call_was_issued(rounds_before):
+    in_step = [reduce_on("a", 7), reduce_on("b", 8)] * rounds_before
     programs = [
-        [reduce_on("a", 1), reduce_on("b", 2), reduce_on("a", 9)],
-        [reduce_on("b", 3), reduce_on("a", 4)],
+        [*in_step, reduce_on("a", 1), reduce_on("b", 2), reduce_on("a", 9)],
+        [*in_step, reduce_on("b", 3), reduce_on("a", 4)],
     ]
     finding = standing(record(programs, "nccl", finished=False)).fatal
     assert "wait for each other" in finding.headline

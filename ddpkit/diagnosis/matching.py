@@ -61,6 +61,18 @@ class Pairing:
             rank: places[position] for rank, places in self.places[group].items() if position < len(places)
         }
 
+    def calls_in_step(self) -> int:
+        """How many calls, from the first, are collectives that all their members make at the same place."""
+        limits = [len(process.calls) for process in self.ranks.values()]
+        limits += [places[0] for lanes in (self.sends, self.receives) for places in lanes.values() if places]
+        for key, places in self.places.items():
+            members = self.groups[key].members
+            first = places.get(members[0], [])
+            for other in (places.get(member, []) for member in members):
+                if other != first:
+                    limits.append(min(set(other).symmetric_difference(first)))
+        return min(limits, default=0)
+
     def takes_any_source(self, lane: Lane) -> bool:
         """Then which send goes with which receive is decided by timing."""
         return bool(self.receives.get((lane[0], None, lane[2], lane[3])))

@@ -33,7 +33,8 @@ class Waiting:
 
     def _replay_streams(self) -> dict[int, int]:
         """NCCL calls return at once, so replay what the GPUs can finish: each waits for the one before."""
-        queues = {rank: _stream_waits(process) for rank, process in self.ranks.items()}
+        finished = self.pairing.calls_in_step()  # these cannot block, and are most of a long job
+        queues = {rank: _stream_waits(process, finished) for rank, process in self.ranks.items()}
         heads = {rank: next(queue, None) for rank, queue in queues.items()}
         moved = True
         while moved:
@@ -157,12 +158,12 @@ def _partners(rank: int, call: Call) -> tuple[int, ...]:
     return members
 
 
-def _stream_waits(process: Process) -> Iterator[tuple[int, int]]:
+def _stream_waits(process: Process, first: int) -> Iterator[tuple[int, int]]:
     """In order: how many calls had been issued, and the place of the NCCL call then waited for."""
     later: dict[int, list[int]] = {}
     for event in process.events["wait"]:
         later.setdefault(event["at"], []).extend(event["calls"])
-    for place, call in enumerate(process.calls):
+    for place, call in enumerate(process.calls[first:], first):
         if call.blocking and _is_queued(call):
             yield place + 1, place
         for waited in later.get(place + 1, ()):
