@@ -1,9 +1,19 @@
+import os
+import tempfile
 import textwrap
 
 import cloudpickle
 import pytest
 import support
 import torch
+
+
+def pytest_configure(config):
+    """Start with an empty compiler cache: Inductor reuses code made for another CPU, and it segfaults."""
+    if not hasattr(config, "workerinput"):  # xdist's workers inherit the variable
+        cache = tempfile.TemporaryDirectory(prefix="compiler-cache-", ignore_cleanup_errors=True)
+        config.add_cleanup(cache.cleanup)
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache.name
 
 
 def pytest_runtest_setup(item):
