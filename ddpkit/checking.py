@@ -92,15 +92,6 @@ def _report(
 ) -> Report:
     recording = run._recording
     findings = [*run.findings, *more]
-    if single_run.is_idle(recording) and run.outcome == "finished":
-        advice = (
-            "no process called init_process_group: see that its arguments lead it to train"
-            if recording.ranks
-            else "if it is written for torchrun, pass --nproc-per-node N"
-        )
-        findings.append(
-            Finding("not-checked", "note", "the script ended without starting a rank", help=advice)
-        )
     if unrepeated and not errors_in(findings):
         findings.append(Finding("not-checked", "note", f"reproducibility was not checked: {unrepeated}"))
     if recording.info["rehearsal"]:

@@ -67,6 +67,13 @@ def test_restarts_and_later_jobs_are_kept_apart_and_a_full_disk_stops_only_the_r
     assert ddpkit.compare(second, "out").identical
 
 
+def test_a_record_of_ranks_that_did_nothing_says_why_it_has_no_verdict(script):
+    script("print('usage: train.py --epochs N')")
+    assert record("none").returncode == 0
+    diagnosed = command("diagnose", "out")
+    assert (diagnosed.returncode, "without starting a rank" in diagnosed.stdout) == (3, True)
+
+
 def ip(*words):
     return subprocess.run(["ip", *words], capture_output=True, text=True, check=True)
 

@@ -139,6 +139,15 @@ def _gaps(recording: Recording, now: Standing) -> Iterator[Finding]:
         and not any(p.steps for p in ranks)
     ):
         yield gap("replica drift was not judged: no step of a torch.optim optimizer was seen", [])
+    all_finished = not missing_ranks(recording) and all(p.state == "finished" for p in ranks)
+    outcome = recording.info.get("outcome")
+    if (outcome == "finished" or (outcome == "recorded" and all_finished)) and is_idle(recording):
+        advice = (
+            "no process called init_process_group: see that its arguments lead it to train"
+            if ranks
+            else "if it is written for torchrun, pass --nproc-per-node N"
+        )
+        yield gap("the script ended without starting a rank", [], advice)
 
 
 def coverage(recording: Recording) -> dict[str, int | bool]:
