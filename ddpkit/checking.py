@@ -5,7 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 from .diagnosis import single_run, two_runs
-from .experiments import Inquiry, Laboratory, difference_in, differing_pair
+from .experiments.laboratory import Laboratory
+from .experiments.remedy import Inquiry, difference_in, differing_pair
 from .launching.job import Job, one_of, whole_number
 from .launching.supervisor import run_job
 from .launching.targets import function_job, script_job
@@ -67,7 +68,7 @@ def investigate(job: Job, repeats: int, view: CheckView) -> Report:
         )
     laboratory = Laboratory(job, start)
     for _ in range(repeats):
-        run = laboratory.run("")
+        run = laboratory.run(compared_with=laboratory.runs)
         if run.outcome not in ("finished", "step-limit") or not run._recording.ranks:
             return _report(laboratory, run, [], "a run did not finish" if run._recording.ranks else "")
     if repeats == 1:

@@ -13,7 +13,7 @@ from concurrent.futures import ProcessPoolExecutor
 from datetime import timedelta
 from pathlib import Path
 
-from .launching.rank import run_script
+from .launching.running import run_script
 from .launching.targets import script_task
 from .probes import lifecycle, watching
 from .probes.journal import journal

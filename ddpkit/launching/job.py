@@ -24,6 +24,8 @@ class Job:
     env: dict[str, str] = field(default_factory=dict)
     timeout: float | None = None
     cold: bool = False
+    spent_seeds: frozenset[int] = frozenset()  # hash seeds of the runs that this one will be compared with
+    runs_to_come: int = 0  # how many more runs will surely be compared with this one
     payload: bytes = b""
     cells: dict[str, str] = field(default_factory=dict)  # a made-up file name -> "cell 4"
     classes: list[type] = field(default_factory=list)  # that travel by value in the payload

@@ -1,19 +1,15 @@
 """The life of a process just forked from a nursery: become what a new interpreter would be, then run."""
 
-import atexit
-import gc
 import importlib
 import io
 import linecache
 import multiprocessing
 import os
-import runpy
 import signal
 import sys
-import threading
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from importlib.machinery import SourceFileLoader
 from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
@@ -22,10 +18,10 @@ from typing import Any, NoReturn
 
 import cloudpickle
 
-from ..diagnosis.failures import is_lost_connection
 from ..probes import lifecycle, sites, watching
 from ..probes.settings import settings
-from . import shipping
+from . import commands, shipping
+from .running import run_and_exit, run_script
 
 
 def main(request: dict[str, Any], listener: int | None) -> NoReturn:
@@ -36,23 +32,16 @@ def main(request: dict[str, Any], listener: int | None) -> NoReturn:
     if listener is not None:
         _serve_rendezvous(listener)
     _forget_the_nursery(request["folder"])
-    status = 1
     try:
         watching.begin(request["name"], **request["header"])
-        lifecycle.listen_for_stack_requests()
-        with lifecycle.recorded_ending(_wind_down):
-            if request["task"]["kind"] == "function":
-                _run_function(request["task"], request["header"], request["name"])
-            else:
-                run_script(request["task"])
-        status = 0
-    except SystemExit as leaving:
-        status = lifecycle.exit_code(leaving)
-    except BaseException as error:
-        if not is_lost_connection(lifecycle.summarize(error)):  # a bystander's traceback would mislead
-            traceback.print_exc()
-    lifecycle.flush_output()
-    os._exit(status)  # an orderly shutdown can hang or abort in Gloo's teardown
+    except BaseException:
+        traceback.print_exc()  # the supervisor shows this log, as there will be no journal
+        raise
+    if request["task"]["kind"] == "function":
+        run_and_exit(lambda: _run_function(request["task"], request["header"], request["name"]))
+    if request["task"]["kind"] == "command":
+        run_and_exit(lambda: commands.run_command(request["task"]["words"]))
+    run_and_exit(lambda: run_script(request["task"]))
 
 
 def _log_to(path: Path) -> None:
@@ -94,34 +83,6 @@ def _forget_the_nursery(folder: str) -> None:
         return cached(loader, name)
 
     SourceFileLoader.get_code = get_code  # type: ignore[method-assign, assignment]
-
-
-def _wind_down() -> None:
-    """What the interpreter does at exit: join threads, run handlers, and close forgotten files."""
-    if "torch" in sys.modules and sys.modules["torch"].cuda.is_initialized():
-        sys.modules["torch"].cuda.synchronize()  # the others need the NCCL calls that are still queued
-    with suppress(Exception):
-        threading._shutdown()  # type: ignore[attr-defined]
-    atexit._run_exitfuncs()
-    for found in gc.get_objects():
-        if issubclass(type(found), io.IOBase) and found not in (sys.stdout, sys.stderr):
-            with suppress(Exception):
-                found.flush()
-    vars(sys.modules["__main__"]).clear()
-
-
-def run_script(task: dict[str, Any]) -> None:
-    args = [arg.replace("{local_rank}", os.environ.get("LOCAL_RANK", "0")) for arg in task["args"]]
-    sys.argv[:] = [task["name"], *args]
-    if task["kind"] == "module":
-        sys.path.insert(0, os.getcwd())
-        runpy.run_module(task["name"], run_name="__main__", alter_sys=True)
-        return
-    path = os.path.abspath(task["name"])
-    sys.path.insert(0, os.path.dirname(os.path.realpath(path)))
-    script = sys.modules["__main__"] = sys.modules["__mp_main__"] = ModuleType("__main__")
-    vars(script).update(__file__=path, __loader__=SourceFileLoader("__main__", path), __cached__=None)
-    exec(compile(Path(path).read_bytes(), path, "exec", dont_inherit=True), vars(script))
 
 
 def _run_function(task: dict[str, Any], header: dict[str, Any], name: str) -> None:

@@ -33,6 +33,5 @@ def _note_read(path: str) -> None:
     if path.endswith((".py", ".pyc")) or path.startswith(("/proc/", "/sys/")) or not sites.is_user_file(path):
         return
     status = os.stat(path)
-    earliest, latest = settings.written_between
-    if stat.S_ISREG(status.st_mode) and earliest <= status.st_mtime <= latest:
+    if stat.S_ISREG(status.st_mode) and status.st_mtime >= settings.new_since:
         journal.define("read", path, lambda: {"path": sites.shown_name(path), "site": sites.here()})

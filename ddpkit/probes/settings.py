@@ -21,7 +21,11 @@ class Settings:
     user_roots: list[str] = field(default_factory=list)  # the user's code even if it is installed
     survey: bool = False  # list the distinct ops, at any level
     trace: bool = False  # follow the user's lines to find draws and orderings; slow
-    written_between: list[float] = field(default_factory=list)  # when earlier runs wrote their files
+    guard: str = ""  # the socket of the guard that keeps the user's files; empty for none
+    guarded_by: str = ""  # how the guard hears of changes: "kernel" or "python"
+    new_since: float = 0.0  # write down reads of files made after this time; 0 for none
+    warm_spawns: str = ""  # where a script asks for a warm process in place of a new interpreter
+    shorten: dict[str, Any] = field(default_factory=dict)  # how to cut epochs short; empty for not at all
     reseed: list[list[Any]] = field(default_factory=list)  # remedy: [generator, file, line] to seed
     deterministic: bool = False  # remedy: turn deterministic algorithms on
 

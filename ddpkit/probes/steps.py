@@ -1,5 +1,6 @@
 """Each optimizer step: the weights going in, the gradients, the settings and the weights coming out."""
 
+import time
 import weakref
 from dataclasses import dataclass, field
 from typing import Any
@@ -77,7 +78,7 @@ def _on_step(optimizer: Optimizer, closure: Any = None, *args: Any, **kwargs: An
     generators.look_for_draws()
     operations.flush()
     step.update(grads=grads or _gradients(hashed), after=watched.after, scheduler=watched.scheduler)
-    journal.write("step", optimizer=watched.id, site=site, **step)
+    journal.write("step", optimizer=watched.id, site=site, time=time.time(), **step)
     _taken += 1
 
 

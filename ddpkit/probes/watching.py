@@ -16,7 +16,7 @@ def begin(name: str = "", **header: Any) -> None:
     """Start watching this process, as the settings in the environment say."""
     settings.read_environment()
     journal.begin(name, **header)
-    if settings.written_between:
+    if settings.new_since:
         files.install()
     wrapt.register_post_import_hook(_install, "torch")
 

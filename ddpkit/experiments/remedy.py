@@ -1,21 +1,18 @@
 """Finding out why runs differ, by rerunning the job with one remedy after another applied from outside."""
 
-import dataclasses
 import math
-import time
-from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from .diagnosis import randomness, two_runs
-from .diagnosis.differences import TRAINING_STAGES, Difference, first_difference
-from .diagnosis.first_op import DifferingOp
-from .diagnosis.passes import where
-from .diagnosis.printed import printed_difference
-from .diagnosis.randomness import Suspect
-from .launching.job import Job
-from .records.finding import Finding, Location, count
-from .records.recording import Recording
-from .run import Run
+from ..diagnosis import randomness, two_runs
+from ..diagnosis.differences import TRAINING_STAGES, Difference, first_difference
+from ..diagnosis.first_op import DifferingOp
+from ..diagnosis.passes import where
+from ..diagnosis.printed import printed_difference
+from ..diagnosis.randomness import Suspect
+from ..records.finding import Finding, Location, count
+from ..records.recording import Recording
+from ..run import Run
+from .laboratory import Laboratory
 
 MOST_REMEDIES = 8
 TRIES_FOR_A_RACE = 3
@@ -43,51 +40,6 @@ class Remedy:
         if self.suspect:
             return f"{randomness.GENERATORS[self.suspect.generator][0]} seeded"
         return "deterministic algorithms on" if self.op else "the hash seed fixed"
-
-
-@dataclass
-class Laboratory:
-    """Runs one job again and again, and keeps every run."""
-
-    job: Job
-    start: Callable[[Job, str], Run]  # runs a job, given a word on why
-    runs: list[Run] = field(default_factory=list)
-    began: float = field(default_factory=time.time)
-
-    def run(
-        self, purpose: str, remedies: list[Remedy] | None = None, *, ops: bool = False, trace: bool = False
-    ) -> Run:
-        remedies = remedies or []
-        self._let_the_clock_move()
-        settings = dataclasses.replace(
-            self.job.settings,
-            level="ops" if ops else self.job.settings.level,
-            trace=trace,
-            reseed=[remedy.suspect.key for remedy in remedies if remedy.suspect],
-            deterministic=any(remedy.op for remedy in remedies),
-            written_between=[self.began - 0.01, time.time()] if self.runs else [],
-        )
-        pinned = {"PYTHONHASHSEED": "0"} if any(r.fixes_hash_seed for r in remedies) else {}
-        self.runs.append(
-            self.start(dataclasses.replace(self.job, settings=settings, env=self.job.env | pinned), purpose)
-        )
-        return self.runs[-1]
-
-    def _let_the_clock_move(self) -> None:
-        """Two fast runs could fall in one second, and hide a seed taken from int(time.time())."""
-        processes = self.runs[-1]._recording.processes if self.runs else []
-        seeded = [event["time"] for process in processes for event in process.events["seed"]]
-        time.sleep(max(0, math.ceil(max(seeded, default=0)) - time.time()))
-
-    def record(
-        self, purpose: str, remedies: list[Remedy], times: int, *, ops: bool = False
-    ) -> list[Recording]:
-        runs = []
-        for _ in range(times):
-            runs.append(self.run(purpose, remedies, ops=ops, trace=True))
-            if runs[-1].outcome not in ("finished", "step-limit"):
-                raise RunFailed
-        return [run._recording for run in runs]
 
 
 def difference_in(a: Recording, b: Recording) -> Difference | None:
@@ -137,11 +89,31 @@ class Inquiry:
             self.pair = self.pair or self.original
         return self._conclusions()
 
+    def _record(
+        self, purpose: str, remedies: list[Remedy], times: int, *, ops: bool = False
+    ) -> list[Recording]:
+        pins_hash_seed = any(remedy.fixes_hash_seed for remedy in remedies)
+        runs: list[Run] = []
+        for _ in range(times):
+            run = self.laboratory.run(
+                purpose,
+                compared_with=runs,
+                env={"PYTHONHASHSEED": "0"} if pins_hash_seed else {},
+                level="ops" if ops else self.laboratory.job.settings.level,
+                trace=True,
+                reseed=[remedy.suspect.key for remedy in remedies if remedy.suspect],
+                deterministic=any(remedy.op for remedy in remedies),
+            )
+            if run.outcome not in ("finished", "step-limit"):
+                raise RunFailed
+            runs.append(run)
+        return [run._recording for run in runs]
+
     def _try(self, remedies: list[Remedy]) -> Pair | None:
         """Return two runs that still differ, if there are any."""
         # A race can agree by luck, and so can a rounded time that was printed.
         times = self.repeats + (any(r.op for r in remedies) or self.difference.stage == "printed output")
-        recordings = self.laboratory.record("with " + " and ".join(map(str, remedies)), remedies, times)
+        recordings = self._record("with " + " and ".join(map(str, remedies)), remedies, times)
         pair = differing_pair(recordings)
         # Once training agrees, a stray difference in what is printed or logged is another matter.
         left = pair and difference_in(*pair)
@@ -158,11 +130,11 @@ class Inquiry:
                 if suspect.reason == "varying" and not hash_tried:  # as with seed = hash(name)
                     return Remedy(pair, entered_at=suspect.owner.locate(suspect.draw["seeded_at"], 2))
                 if not suspect.draw["site"]:
-                    [traced] = self.laboratory.record("to find the line that draws", self.remedies, 1)
+                    [traced] = self._record("to find the line that draws", self.remedies, 1)
                     suspect = randomness.with_its_line(suspect, traced)
                 return Remedy(pair, suspect=suspect)
         for _ in range(TRIES_FOR_A_RACE):
-            a, b = self.laboratory.record("watching every op", self.remedies, 2, ops=True)
+            a, b = self._record("watching every op", self.remedies, 2, ops=True)
             if difference_in(a, b):
                 self.pair, op = (a, b), two_runs.contrast(a, b).op
                 if op and op.is_nondeterministic:

@@ -1,0 +1,63 @@
+"""Running the user's code as `python` would, writing down how it ended, and leaving."""
+
+import atexit
+import gc
+import io
+import os
+import runpy
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from importlib.machinery import SourceFileLoader
+from pathlib import Path
+from types import ModuleType
+from typing import Any, NoReturn
+
+from ..diagnosis.failures import is_lost_connection
+from ..probes import lifecycle
+
+
+def run_and_exit(body: Callable[[], object]) -> NoReturn:
+    status = 1
+    try:
+        lifecycle.listen_for_stack_requests()
+        with lifecycle.recorded_ending(_wind_down):
+            body()
+        status = 0
+    except SystemExit as leaving:
+        status = lifecycle.exit_code(leaving)
+    except BaseException as error:
+        if not is_lost_connection(lifecycle.summarize(error)):  # a bystander's traceback would mislead
+            traceback.print_exc()
+    lifecycle.flush_output()
+    os._exit(status)  # an orderly shutdown can hang or abort in Gloo's teardown
+
+
+def _wind_down() -> None:
+    """What the interpreter does at exit: join threads, run handlers, and close forgotten files."""
+    if "torch" in sys.modules and sys.modules["torch"].cuda.is_initialized():
+        sys.modules["torch"].cuda.synchronize()  # the others need the NCCL calls that are still queued
+    with suppress(Exception):
+        threading._shutdown()  # type: ignore[attr-defined]
+    atexit._run_exitfuncs()
+    for found in gc.get_objects():
+        if issubclass(type(found), io.IOBase) and found not in (sys.stdout, sys.stderr):
+            with suppress(Exception):
+                found.flush()
+    vars(sys.modules["__main__"]).clear()
+
+
+def run_script(task: dict[str, Any]) -> None:
+    args = [arg.replace("{local_rank}", os.environ.get("LOCAL_RANK", "0")) for arg in task["args"]]
+    sys.argv[:] = [task["name"], *args]
+    if task["kind"] == "module":
+        sys.path.insert(0, os.getcwd())
+        runpy.run_module(task["name"], run_name="__main__", alter_sys=True)
+        return
+    path = os.path.abspath(task["name"])
+    sys.path.insert(0, os.path.dirname(os.path.realpath(path)))
+    script = sys.modules["__main__"] = sys.modules["__mp_main__"] = ModuleType("__main__")
+    vars(script).update(__file__=path, __loader__=SourceFileLoader("__main__", path), __cached__=None)
+    exec(compile(Path(path).read_bytes(), path, "exec", dont_inherit=True), vars(script))
