@@ -1,0 +1,227 @@
+"""What happens at the end of an epoch? One more run, with batches cut from the middle of each, gets there.
+
+Cutting can break a healthy script, which may count on the real size of its data:
+
+    assert seen == len(dataset)
+
+So a failure is put to the test before the script is blamed. Where whole epochs are cheap, a run of
+those decides. Otherwise the failure must not look like a matter of counting, and must come back word
+for word when the epochs have another length.
+"""
+
+import dataclasses
+import itertools
+import math
+import re
+import statistics
+from collections import Counter
+from dataclasses import dataclass, field
+
+from ..diagnosis.epochs import Epoch, epochs_of
+from ..diagnosis.failures import culprits
+from ..diagnosis.single_run import coverage
+from ..records.finding import Finding, count, errors_in
+from ..records.process import Process
+from ..run import Run
+from .laboratory import Laboratory
+
+EPOCHS = 2
+FEWEST_BATCHES = 8
+MOST_STEPS = 400  # shards can be so uneven that one rank's epoch stays long
+CHEAP_SECONDS = 30.0  # of training, for whole epochs
+# What a script meets when it has had fewer batches than it counted on.
+COUNTING_ERROR = re.compile(
+    r"(AssertionError|IndexError|KeyError|StopIteration|ZeroDivisionError|UnboundLocalError|NameError"
+    r"|FileNotFoundError)\b|.*(StopIteration|NoneType|non-empty|empty sequence|\bNaN\b)"
+)
+COUNTING_LINE = re.compile(r"(assert|raise)\b|.*\[[^\]]*[A-Za-z_][^\]]*:[^\]]*[A-Za-z_]")  # or x[start:end]
+
+
+@dataclass
+class Shortened:
+    """What came of trying to reach an epoch's end."""
+
+    run: Run | None = None
+    findings: list[Finding] = field(default_factory=list)  # only those that the first run lacks
+    needed: bool = True
+    reason: str = ""  # why no epoch's end was checked; empty if one was, or if that was not needed
+    epochs: int = 0  # that every rank finished in `run`
+
+
+@dataclass
+class Plan:
+    """How to shorten a job's epochs."""
+
+    lengths: list[list[int]]  # of each training loader, on each rank that has it
+    whole: list[int]  # lengths of loaders that the first run got through, which need no cut
+    batches_a_step: int
+    steps_a_batch: int
+    multiple: int  # every cut is a multiple of this
+    keep: int
+
+    def cut_for(self, lengths: list[int]) -> int:
+        return max(0, min(lengths) - self.keep) // self.multiple * self.multiple
+
+    def settings(self) -> dict[str, object]:
+        """What probes/shortening.py reads."""
+        planned = [{"length": n, "batches": self.cut_for(ranks)} for ranks in self.lengths for n in ranks]
+        planned += [{"length": length, "batches": 0} for length in self.whole]
+        return {"planned": planned, "keep": self.keep, "multiple": self.multiple}
+
+    def steps_for(self, batches: int) -> int:
+        """Enough for the epochs, and to be past what follows the last of them."""
+        return EPOCHS * math.ceil(batches / self.batches_a_step) * self.steps_a_batch + 1
+
+    @property
+    def short_steps(self) -> int:
+        longest = max(max(ranks) - self.cut_for(ranks) for ranks in self.lengths)
+        return min(MOST_STEPS, self.steps_for(longest))
+
+    @property
+    def whole_steps(self) -> int:
+        return self.steps_for(max(max(ranks) for ranks in self.lengths))
+
+    def __str__(self) -> str:
+        ranks = self.lengths[0]
+        cut = count(self.cut_for(ranks), "batch")
+        return f"{cut} of {max(ranks):,} were cut from the middle of each, on every rank"
+
+
+def reach_the_end(laboratory: Laboratory, first_run: Run) -> Shortened:
+    """Run through two shortened epochs, if the step limit ended `first_run` inside its first."""
+    if first_run.outcome != "step-limit" or coverage(first_run._recording)["epochs"]:
+        return Shortened(needed=False)
+    ranks = list(first_run._recording.ranks.values())
+    if reason := _obstacle(ranks):
+        return Shortened(reason=reason)
+    plan = _plan(ranks)
+    run = _run_shortened(laboratory, plan, "with shortened epochs")
+    result = Shortened(run, _new_findings(run, first_run), epochs=int(coverage(run._recording)["epochs"]))
+    for finding in result.findings:
+        finding.notes.append(f"this came from a run with shortened epochs, whose steps are counted: {plan}")
+    if run.outcome == "failed" and _is_in_doubt(run):
+        return _put_to_the_test(laboratory, plan, first_run, run, result)
+    if run.outcome == "timed-out":
+        return Shortened(run, reason="the run with shortened epochs timed out")
+    if not result.epochs and not errors_in(result.findings):
+        result.reason = "no epoch ended even in a run with shortened epochs"
+    return result
+
+
+def _training(process: Process) -> list[Epoch]:
+    return [epoch for epoch in epochs_of(process) if epoch.trained]
+
+
+def _obstacle(ranks: list[Process]) -> str:
+    epochs = [epoch for process in ranks for epoch in _training(process)]
+    if not epochs:
+        return "the batches come from no DataLoader, so there is no epoch to shorten"
+    if all(epoch.length is None for epoch in epochs):
+        return "the data is a stream or has no length, so its epochs cannot be shortened"
+    return ""
+
+
+def _plan(ranks: list[Process]) -> Plan:
+    by_rank = [[epoch.length for epoch in _training(process) if epoch.length] for process in ranks]
+    by_loader = [[length for length in loader if length] for loader in itertools.zip_longest(*by_rank)]
+    finished = [epoch for process in ranks for epoch in epochs_of(process) if epoch.complete]
+
+    # Gradient accumulation takes several batches for a step, and a GAN several steps for a batch.
+    epoch = next(epoch for process in ranks for epoch in _training(process) if epoch.length)
+    batches_by_step = Counter(batch["step"] for batch in epoch.batches)
+    gaps = [later - earlier for earlier, later in itertools.pairwise(batches_by_step)]
+    batches_a_step = statistics.median_low(batches_by_step.values())
+    return Plan(
+        lengths=by_loader,
+        whole=[epoch.length for epoch in finished if epoch.length],
+        batches_a_step=batches_a_step,
+        steps_a_batch=max(gaps, default=1),
+        multiple=math.lcm(batches_a_step, len(ranks)),  # ranks may deal out one loader's batches in turn
+        keep=max(FEWEST_BATCHES, 2 * batches_a_step),
+    )
+
+
+def _run_shortened(laboratory: Laboratory, plan: Plan, purpose: str) -> Run:
+    return laboratory.run(purpose, shorten=plan.settings(), steps=plan.short_steps)
+
+
+def _new_findings(run: Run, first_run: Run) -> list[Finding]:
+    """A headline may hold a count, so an error is known by its kind."""
+    known_errors = {finding.kind for finding in errors_in(first_run.findings)}
+    known_notes = {finding.headline for finding in first_run.findings}
+    return [
+        dataclasses.replace(finding, notes=list(finding.notes))
+        for finding in run.findings
+        if finding.kind not in known_errors and finding.headline not in known_notes
+    ]
+
+
+def _crashed(run: Run) -> list[Process]:
+    """The processes whose failure is the run's finding. Calls that do not match are not among them."""
+    if not any(finding.kind == "collective-mismatch" for finding in run.findings):
+        return culprits(run._recording.ranks) or [p for p in run._recording.processes if p.state == "failed"]
+    return []
+
+
+def _was_cut_unequally(run: Run) -> bool:
+    """Whether ranks may have lost different numbers of batches, or of samples."""
+    processes = run._recording.processes
+    of_mixed_sizes = any(not cut["one_size"] for process in processes for cut in process.events["cut"])
+    return of_mixed_sizes or any(process.events["unequal-cut"] for process in processes)
+
+
+def _is_in_doubt(run: Run) -> bool:
+    """Ranks that lost the same batches still make the same calls, so a mismatch is the script's own."""
+    return bool(_crashed(run)) or _was_cut_unequally(run)
+
+
+def _put_to_the_test(
+    laboratory: Laboratory, plan: Plan, first_run: Run, run: Run, result: Shortened
+) -> Shortened:
+    if not errors_in(result.findings):  # as when a rehearsal meets what only a GPU can run
+        return dataclasses.replace(result, reason="the run with shortened epochs could not go on")
+    failure = errors_in(result.findings)[0]
+    if _seconds_a_step(first_run) * plan.whole_steps < CHEAP_SECONDS:
+        whole = laboratory.run("with whole epochs", steps=plan.whole_steps)
+        epochs = int(coverage(whole._recording)["epochs"])
+        findings = _new_findings(whole, first_run)
+        for finding in findings:
+            finding.notes.append("a run with shortened epochs failed, and this came from one with whole ones")
+        if whole.outcome != "timed-out" and (epochs or errors_in(findings)):
+            return Shortened(whole, findings, epochs=epochs)
+    if _is_no_matter_of_counting(laboratory, plan, run):
+        failure.notes.append("it failed in the same way with epochs of another length")
+        return result
+    reason = "the run with shortened epochs failed, and the shortening may be why"
+    doubt = Finding("not-checked", "note", reason, failure.ranks, locations=failure.locations)
+    doubt.notes.append(failure.headline)
+    doubt.help = "check whole epochs with --steps 0"
+    return Shortened(run, [doubt], reason=reason)
+
+
+def _seconds_a_step(run: Run) -> float:
+    steps = max((process.events["step"] for process in run._recording.ranks.values()), key=len)
+    if len(steps) < 2:
+        return math.inf
+    return float(steps[-1]["time"] - steps[0]["time"]) / (len(steps) - 1)
+
+
+def _is_no_matter_of_counting(laboratory: Laboratory, plan: Plan, run: Run) -> bool:
+    crashed = _crashed(run)
+    if not crashed or _looks_like_counting(crashed[0]):
+        return False
+    longer = dataclasses.replace(plan, keep=plan.keep + plan.multiple)
+    again = _run_shortened(laboratory, longer, "with shortened epochs of another length")
+    return _ending(crashed[0]) in [_ending(process) for process in _crashed(again)]
+
+
+def _looks_like_counting(process: Process) -> bool:
+    end = process.last("end")
+    if not process.events["cut"] or end.get("how") != "raised":  # the first run got further, or it gave up
+        return True
+    line = end["site"][0].source if end["site"] else ""
+    return bool(COUNTING_ERROR.match(end["error"]) or COUNTING_LINE.match(line))
+
+
+def _ending(process: Process) -> tuple[object, object]:
+    return process.last("end").get("error"), process.last("end").get("site")
