@@ -1,10 +1,11 @@
 PYTHON ?= python3
 TORCH ?= 2.9
+CUDA_TORCH ?= torch==2.14.1
 CONDA ?= $(or $(shell command -v micromamba mamba conda | head -1),conda)
 BIN := .venv/bin
 PYTEST := -m pytest --numprocesses 2 --dist loadfile
 
-.PHONY: install lab test lint test-gpu test-torch benchmarks notebooks
+.PHONY: install lab test lint test-gpu test-cuda-build test-torch benchmarks notebooks
 
 install: .venv/installed
 
@@ -28,6 +29,16 @@ lint: install
 # Every CUDA and NCCL claim. The summary lists what passed, and what this machine could not check.
 test-gpu: install
 	$(BIN)/python -m pytest -m gpu -rpfEs --no-fold-skipped $(ARGS)
+
+# The suite on PyPI's own torch, which on Linux is a CUDA build. It needs no GPU, but several GB of disk.
+test-cuda-build: .venv-cuda/installed
+	.venv-cuda/bin/python $(PYTEST) $(ARGS)
+
+.venv-cuda/installed: pyproject.toml
+	test -x $(@D)/bin/python || $(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet $(CUDA_TORCH) --editable '.[lab,dev]'
+	$(@D)/bin/python -c 'import torch; assert torch.version.cuda, f"{torch.__version__} is no CUDA build"'
+	touch $@
 
 # The suite on another release, from conda-forge's CPU builds: make test-torch TORCH=2.14
 test-torch: .venv-torch-$(TORCH)/installed

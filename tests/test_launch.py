@@ -359,3 +359,31 @@ def test_placement(gpus, device, backend, devices, chosen):
 def test_an_explicit_choice_never_falls_back(gpus, device, backend):
     with pytest.raises(ValueError, match=r"GPU|cannot run"):
         place(3, device, backend, gpus)
+
+
+CELLS = r"""
+from IPython.core.interactiveshell import InteractiveShell
+
+shell = InteractiveShell.instance()
+cell = '''
+
+import sys, torch, ddpkit
+def hook(module, inputs, output):
+    return torch.relu(output)
+def compiled(rank, world_size):
+    layer = torch.nn.TransformerEncoderLayer(4, 1, 4)
+    layer.linear1.register_forward_hook(hook)
+    torch.compile(layer, backend="eager")(torch.ones(2, 1, 4))
+    assert vars(sys.modules["__main__"]) is globals()
+    (lambda: 1 / 0)()
+'''
+shell.run_cell(cell, store_history=True).raise_error()
+run = shell.ev("ddpkit.launch(compiled, world_size=1, allow_failure=True)")
+print(run.findings[0].headline, run.findings[0].locations[0], run.findings[0].locations[0].source, sep="|")
+"""
+
+
+def test_a_cell_keeps_its_line_numbers_and_the_compiler_finds_its_globals(tmp_path):
+    environment = {**os.environ, "IPYTHONDIR": str(tmp_path)}
+    said = subprocess.check_output([sys.executable, "-c", CELLS], env=environment, text=True)
+    assert said.endswith("raised ZeroDivisionError: division by zero|cell 1, line 11|(lambda: 1 / 0)()\n")

@@ -64,18 +64,18 @@ def main() -> None:
 
 
 def _fork(request: dict[str, Any], connection: Connection) -> int:
-    listener = recv_handle(connection) if request["task"]["kind"] == "store" else None
+    socket = recv_handle(connection) if request["task"]["kind"] in ("store", "spawned") else None
     pid = os.fork()
     if pid == 0:
         try:
             connection.close()
             os.setpgid(0, 0)
             _prctl(SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
-            rank.main(request, listener)
+            rank.main(request, socket)
         finally:
             os._exit(1)
-    if listener is not None:
-        os.close(listener)
+    if socket is not None:
+        os.close(socket)
     return pid
 
 

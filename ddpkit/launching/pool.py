@@ -16,7 +16,8 @@ from pathlib import Path
 
 IDLE_SECONDS = 600.0
 MOST_WARM_RANKS = 8
-MOST_IDLE = 4  # unless the last job had more ranks
+MOST_IDLE = 6  # two runs of a script that spawns two ranks
+MOST_IDLE_FOR_A_CHECK = 2 * (MOST_WARM_RANKS + 1)  # while the last job needs more
 # What Python, torch or a native library reads as it loads. A nursery serves only the values it began with.
 READ_AT_IMPORT = re.compile(
     r"(OMP|GOMP|KMP|MKL|OPENBLAS|NPY|ATEN|DNNL|ONEDNN|MALLOC|LD|DYLD|LC|TRITON|GLOG|CXX|CC)(_\w+)?"
@@ -88,28 +89,71 @@ def _key(environment: dict[str, str]) -> tuple[object, ...]:
     return sorted(loaded.items()), paths, pinned_hash_seed(environment)
 
 
-@contextmanager
-def borrow(environment: dict[str, str], processes: int, cold: bool) -> Iterator[list[Nursery]]:
-    """A nursery for each process. A hash seed is fixed at start-up, so no two processes share one."""
-    warm = not cold and processes <= MOST_WARM_RANKS and sys.platform == "linux"
-    pinned = pinned_hash_seed(environment)
-    needed = 1 if pinned else max(2, processes) if warm else processes
-    with _lock:
-        _close([nursery for nursery in _idle if not nursery.is_fresh()])
-        taken = [nursery for nursery in _idle if warm and nursery.key == _key(environment)][:needed]
-        _idle[:] = [nursery for nursery in _idle if nursery not in taken]
-        taken += [Nursery(environment, warm) for _ in range(needed - len(taken))]
-        lent = taken * processes if pinned else _rotated(taken)[:processes]
-        _last_seeds[:] = [nursery.hash_seed for nursery in lent]
-    try:
-        yield lent
-    finally:
+class Loan:
+    """The nurseries of one run. A hash seed is fixed at start-up, so no two processes share one."""
+
+    def __init__(self, environment: dict[str, str], warm: bool, spent_seeds: frozenset[int]) -> None:
+        self.environment, self.warm = environment, warm
+        self.pinned = bool(pinned_hash_seed(environment))  # the user asked for one seed everywhere
+        self.spent_seeds = frozenset() if self.pinned else spent_seeds
+        self.nurseries: list[Nursery] = []
+        self.expected = 0  # how many more this run and those to come will ask for
+
+    def take(self, processes: int, expected: int) -> list[Nursery]:
+        """A nursery for each of `processes`, when `expected` more will be asked for afterwards."""
         with _lock:
-            for nursery in taken:
-                nursery.used = time.monotonic() if nursery in lent else nursery.used
-            _idle.extend(taken)
-            _close([nursery for nursery in taken if not nursery.reusable])
-            _close(_idle[: -max(MOST_IDLE, needed)])
+            _close([nursery for nursery in _idle if not nursery.is_fresh()])
+            if self.pinned:
+                self.nurseries = self.nurseries or self._take(1, 0)
+                return self.nurseries * processes
+            self.expected = expected
+            taken = self._take(processes, expected)
+            self.nurseries += taken
+            return taken
+
+    def _take(self, needed: int, expected: int) -> list[Nursery]:
+        suitable = [nursery for nursery in _idle if self._suits(nursery)]
+        taken = suitable[:needed]  # those that have waited longest, so that seeds keep changing
+        _idle[:] = [nursery for nursery in _idle if nursery not in taken]
+        missing = needed - len(taken)
+        taken += [Nursery(self.environment, self.warm) for _ in range(missing)]
+        if missing and self.warm:
+            # We have to wait for an import anyway, and cores that would stand idle can do the next ones.
+            spare_cores = max(1 if needed == 1 else 0, len(os.sched_getaffinity(0)) - missing)
+            _idle.extend(Nursery(self.environment, True) for _ in range(min(expected, spare_cores)))
+        return taken
+
+    def _suits(self, nursery: Nursery) -> bool:
+        return (
+            self.warm and nursery.key == _key(self.environment) and nursery.hash_seed not in self.spent_seeds
+        )
+
+    def give_back(self) -> None:
+        with _lock:
+            for nursery in self.nurseries:
+                nursery.used = time.monotonic()
+            _idle.extend(self.nurseries)
+            _close([nursery for nursery in self.nurseries if not nursery.reusable])
+            in_this_check = len(self.spent_seeds) + len(self.nurseries) + self.expected
+            _close(_idle[: -min(max(MOST_IDLE, in_this_check), MOST_IDLE_FOR_A_CHECK)])
+
+
+@contextmanager
+def borrow(
+    environment: dict[str, str], processes: int, cold: bool, spent_seeds: frozenset[int], expected: int
+) -> Iterator[tuple[Loan, list[Nursery]]]:
+    """A loan, which can grow, and its first nurseries. None of them has one of `spent_seeds`."""
+    warm = not cold and processes <= MOST_WARM_RANKS and sys.platform == "linux"
+    loan = Loan(environment, warm, spent_seeds)
+    try:
+        # A lone process needs a second nursery to take turns with.
+        first = loan.take(processes, max(expected, 1) if processes == 1 else expected)
+        if not loan.pinned:
+            first = _rotated(first)
+        _last_seeds[:] = [nursery.hash_seed for nursery in first]
+        yield loan, first
+    finally:
+        loan.give_back()
 
 
 def _rotated(nurseries: list[Nursery]) -> list[Nursery]:
@@ -126,11 +170,11 @@ def _rotated(nurseries: list[Nursery]) -> list[Nursery]:
 def _close(nurseries: list[Nursery]) -> None:
     for nursery in nurseries:
         _idle.remove(nursery)
+        if nursery.reusable:  # it has no child, and may be too busy importing to notice that it can go
+            nursery.process.kill()
         nursery.close()
 
 
 def close_idle() -> None:
     with _lock:
-        for nursery in _idle:  # none has a child, so there is nothing to wind up
-            nursery.process.kill()
         _close(list(_idle))

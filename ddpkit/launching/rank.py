@@ -20,17 +20,20 @@ import cloudpickle
 
 from ..probes import lifecycle, sites, watching
 from ..probes.settings import settings
-from . import commands, shipping
+from . import commands, shipping, spawning
 from .running import run_and_exit, run_script
 
 
-def main(request: dict[str, Any], listener: int | None) -> NoReturn:
+def main(request: dict[str, Any], socket: int | None) -> NoReturn:
+    """`socket` is the one that a store listens on, or the line to the script that spawns this process."""
+    if socket is not None and request["task"]["kind"] == "spawned":
+        _run_spawned(socket, request["folder"])
     os.environ.clear()
     os.environ.update(request["environment"])
     os.chdir(request["cwd"])
     _log_to(Path(request["folder"], request["name"] + ".log"))
-    if listener is not None:
-        _serve_rendezvous(listener)
+    if socket is not None:
+        _serve_rendezvous(socket)
     _forget_the_nursery(request["folder"])
     try:
         watching.begin(request["name"], **request["header"])
@@ -41,16 +44,31 @@ def main(request: dict[str, Any], listener: int | None) -> NoReturn:
         run_and_exit(lambda: _run_function(request["task"], request["header"], request["name"]))
     if request["task"]["kind"] == "command":
         run_and_exit(lambda: commands.run_command(request["task"]["words"]))
+    if settings.warm_spawns:
+        spawning.offer(settings.warm_spawns)
     run_and_exit(lambda: run_script(request["task"]))
+
+
+def _run_spawned(line: int, folder: str) -> NoReturn:
+    code = spawning.take_over(line)
+    _write_whole_lines()
+    _forget_the_nursery(folder)
+    watching.begin(role="helper")  # it learns what it is for as any spawned process does
+    run_and_exit(lambda: exec(code, {}))
 
 
 def _log_to(path: Path) -> None:
     log = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
-    for descriptor, stream in ((1, sys.stdout), (2, sys.stderr)):
+    for descriptor in (1, 2):
         os.dup2(log, descriptor)
+    os.close(log)
+    _write_whole_lines()
+
+
+def _write_whole_lines() -> None:
+    for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(line_buffering=True, encoding="utf-8", errors="backslashreplace")
-    os.close(log)
 
 
 def _serve_rendezvous(listener: int) -> NoReturn:
@@ -122,7 +140,9 @@ def _without_gloos_banner(backend: str) -> Iterator[None]:
 
 def _make_importable(classes: list[type]) -> None:
     """Let torch.save and loader workers that are not forked pickle what the notebook defined."""
-    vars(sys.modules["__main__"]).update({c.__name__: c for c in classes if c.__module__ == "__main__"})
+    for kind in classes:
+        if kind.__module__ == "__main__":
+            vars(sys.modules["__main__"]).setdefault(kind.__name__, kind)
 
     def by_value(pickler: Any, value: Any) -> Any:
         if isinstance(value, type | FunctionType) and (value.__module__ == "__main__" or value in classes):

@@ -3,12 +3,10 @@
 import importlib
 import inspect
 import io
-import linecache
 import marshal
 import operator
 import pickle
 import pkgutil
-import re
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -18,8 +16,16 @@ from typing import Any
 import cloudpickle
 
 from ..records.errors import BadInput
+from . import cells
 
 GLOBAL_GENERATORS = [("random", "_inst"), ("numpy.random.mtrand", "_rand"), ("torch", "default_generator")]
+
+
+class _MainGlobals(dict[str, Any]):
+    """Arrives as the rank's own `__main__`, which is where the compiler looks for a function's globals."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pkgutil.resolve_name, ("__main__:__dict__",)
 
 
 class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
@@ -29,11 +35,13 @@ class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
         super().__init__(file)
         self.classes: list[type] = []
         self.files: set[str] = set()
+        self.globals_ref[id(vars(sys.modules["__main__"]))] = _MainGlobals()  # cloudpickle's stand-ins
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, CodeType):  # cloudpickle would drop its file name, and with it the user's line
-            self.files.add(value.co_filename)
-            return marshal.loads, (marshal.dumps(value),)
+            code = cells.as_shown(value)
+            self.files.add(code.co_filename)
+            return marshal.loads, (marshal.dumps(code),)
         if isinstance(value, ModuleType) and type(value) is not ModuleType:  # as torch.backends.cudnn is
             return importlib.import_module, (value.__name__,)
         if name := _global_generator(value):
@@ -80,7 +88,7 @@ def pack(
             f"cannot send {name} (a {type(value).__name__}) to the ranks: {error}; "
             "create it inside the function"
         ) from None
-    classes, sources = list(packer.classes), _sources(packer.files)
+    classes, sources = list(packer.classes), cells.sources(packer.files)
     packer.dump((classes, sources))
     return buffer.getvalue(), classes, {file: name for file, (name, _) in sources.items()}
 
@@ -118,21 +126,6 @@ def _parts(name: str, value: Any) -> Iterator[tuple[str, Any]]:
     elif hasattr(value, "__dict__"):
         yield from ((f"{name}.{key}", item) for key, item in vars(value).items())
         yield f"the class of {name}", type(value)
-
-
-def _sources(files: set[str]) -> dict[str, tuple[str, list[str]]]:
-    """The name and text of each cell that defines something sent: ranks cannot read those from disk."""
-    ipython = sys.modules.get("IPython")
-    shell = ipython.get_ipython() if ipython else None
-    numbers = getattr(getattr(shell, "compile", None), "_filename_map", {})
-    sources = {}
-    for file in files:
-        lines = linecache.getlines(file)
-        if lines and (file in numbers or not Path(file).exists()):
-            in_name = re.match(r"<ipython-input-(\d+)-", file)
-            number = numbers.get(file, in_name and in_name[1])
-            sources[file] = (f"cell {number}" if number else "cell", lines)
-    return sources
 
 
 def unpack(path: Path) -> tuple[Any, Any, Any, list[type], dict[str, tuple[str, list[str]]]]:

@@ -18,7 +18,7 @@ from ..diagnosis.single_run import Standing, standing
 from ..probes.settings import VARIABLE
 from ..records.process import Process
 from ..records.recording import Follower, Recording
-from . import pool, shipping, stacks
+from . import pool, shipping, spawning, stacks
 from .environment import job_environment, rank_environment
 from .job import Job
 
@@ -32,11 +32,13 @@ DIAGNOSIS_SHARE = 0.05  # of the time, while the job makes progress
 def run_job(job: Job, progress: Progress | None = None, stop: threading.Event | None = None) -> Recording:
     """An interrupt, or setting `stop`, ends the job with the outcome "interrupted"."""
     environment = job_environment(job)
+    processes = job.world_size or 1
+    expected = processes * job.runs_to_come
     with (
         tempfile.TemporaryDirectory(prefix="ddpkit-", ignore_cleanup_errors=True) as folder,
-        pool.borrow(environment, job.world_size or 1, job.cold) as nurseries,
+        pool.borrow(environment, processes, job.cold, job.spent_seeds, expected) as (loan, nurseries),
     ):
-        supervisor = Supervisor(job, Path(folder), nurseries)
+        supervisor = Supervisor(job, Path(folder), loan, nurseries)
         try:
             supervisor.start(environment)
             outcome = supervisor.watch(progress, stop or threading.Event())
@@ -49,8 +51,10 @@ def run_job(job: Job, progress: Progress | None = None, stop: threading.Event | 
 
 
 class Supervisor:
-    def __init__(self, job: Job, folder: Path, nurseries: list[pool.Nursery]) -> None:
-        self.job, self.folder, self.nurseries = job, folder, nurseries
+    def __init__(self, job: Job, folder: Path, loan: pool.Loan, nurseries: list[pool.Nursery]) -> None:
+        self.job, self.folder, self.loan, self.nurseries = job, folder, loan, nurseries
+        self.desk: spawning.Desk | None = None
+        self.spawned: dict[str, pool.Nursery] = {}  # the processes that we forked for the script
         self.names = (
             ["main"] if job.world_size is None else [f"rank-{rank}" for rank in range(job.world_size)]
         )
@@ -70,6 +74,10 @@ class Supervisor:
     def start(self, environment: dict[str, str]) -> None:
         (self.folder / "job.pickle").write_bytes(self.job.payload)
         settings = dataclasses.replace(self.job.settings, folder=str(self.folder))
+        if self.job.world_size is None and self.loan.warm and self.job.task["kind"] in ("script", "module"):
+            with suppress(OSError):  # a socket's path must be short; without one, spawns start cold
+                self.desk = spawning.Desk(str(self.folder / "spawns"))
+                settings.warm_spawns = str(self.folder / "spawns")
         if self.job.world_size is not None:
             # Binding the port ourselves, and keeping it, leaves no moment for another job to take it.
             with socket.create_server(("127.0.0.1", 0), backlog=self.job.world_size * 2) as listener:
@@ -122,12 +130,14 @@ class Supervisor:
 
     def _poll(self) -> bool:
         """Hear of exits first: by then the journal holds all that the process wrote."""
-        for nursery in set(self.nurseries):
+        for nursery in self.loan.nurseries:
             self._hear(nursery)
+        if self.desk:
+            self._serve_spawns(self.desk)
         self._notice_vanished()
         grew = self.follower.poll()
         known = {process.name for process in self.recording.processes}
-        for name in self.pids.keys() - known:
+        for name in self.pids.keys() - known - self.spawned.keys():
             if self.pids[name] in self.exit_codes:
                 log = (self.folder / f"{name}.log").read_text(errors="replace")
                 raise RuntimeError(f"the {name} process ended before it could start:\n{log[-2000:]}")
@@ -136,6 +146,32 @@ class Supervisor:
                 process.add("exit", code=self.exit_codes[process.start["pid"]])
                 grew = True
         return grew
+
+    def _serve_spawns(self, desk: spawning.Desk) -> None:
+        """Tell the script of its children that have ended, and fork those that it asks for."""
+        for name in list(desk.lines):
+            if self.pids.get(name) in self.exit_codes:
+                with desk.lines.pop(name) as line, suppress(OSError):
+                    line.send(("exited", self.exit_codes[self.pids[name]]))
+        while request := desk.next_request():
+            line, ranks = request
+            if len(self.spawned) >= pool.MOST_WARM_RANKS or ranks > pool.MOST_WARM_RANKS:
+                line.close()
+                continue
+            name = f"spawned-{len(self.spawned)}"
+            [nursery] = self.loan.take(1, expected=self._nurseries_to_come(ranks))
+            self.spawned[name], desk.lines[name] = nursery, line
+            self.recording.info["hash_seeds"].append(nursery.hash_seed)
+            with suppress(OSError):  # if the script is gone, the fork finds that out and leaves
+                line.send("agreed")
+            self._send(nursery, name, {"kind": "spawned"}, {})
+            send_handle(nursery.connection, line.fileno(), nursery.process.pid)
+
+    def _nurseries_to_come(self, ranks: int) -> int:
+        """After the one being asked for. A script that does not say is taken to be half way through."""
+        so_far = len(self.spawned) + 1
+        children = max(ranks, so_far) if ranks else 2 * so_far
+        return children - so_far + (1 + children) * self.job.runs_to_come
 
     def _hear(self, nursery: pool.Nursery) -> None:
         try:
@@ -153,7 +189,7 @@ class Supervisor:
         """Ranks that the script started are not our children: their parent or /proc has their status."""
         for process in self._ranks():
             pid = process.start["pid"]
-            if process.name in self.names or process.state != "running" or _is_alive(pid):
+            if pid in self.pids.values() or process.state != "running" or _is_alive(pid):
                 continue
             told = [e["code"] for p in self.recording.processes for e in p.events["child"] if e["pid"] == pid]
             code = told[0] if told else _zombie_status(pid)
@@ -192,7 +228,7 @@ class Supervisor:
 
     def stop(self) -> None:
         """What a rank writes while we end its peers is our doing, so the record is closed first."""
-        nurseries = set(self.nurseries)
+        nurseries = self.loan.nurseries
         was_reusable = {nursery: nursery.reusable for nursery in nurseries}
         try:
             self.follower.poll()
@@ -203,12 +239,14 @@ class Supervisor:
                 )
                 with suppress(OSError):
                     nursery.connection.send("stop")
-        started = [n for name, n in zip(self.names, self.nurseries) if name in self.pids]
-        for nursery in set(started):
+        forked_by = dict(zip(self.names, self.nurseries)) | self.spawned
+        for nursery in {nursery for name, nursery in forked_by.items() if name in self.pids}:
             with suppress(EOFError, OSError):
                 while (reply := nursery.connection.recv())[0] != "stopped":
                     pass
                 nursery.reusable = was_reusable[nursery] and reply[1]
+        if self.desk:
+            self.desk.close()
 
     def collect(self, outcome: str) -> Recording:
         recording = self.recording
