@@ -17,13 +17,17 @@ if TYPE_CHECKING:
 
 
 class Comparison:
-    """`settings` maps each flag, version or argument that was unlike to its two values."""
+    """`identical` is true only of whole runs that agree in something; `compared` lists in what.
+
+    `settings` maps each flag, version or argument that was unlike to its two values.
+    """
 
     def __init__(self, a: Run, b: Run) -> None:
         self._recordings = a._recording, b._recording
-        found = contrast(*self._recordings)
+        self._contrast = found = contrast(*self._recordings)
         self.first_difference: Difference | None = found.difference
-        self.identical: bool = found.difference is None
+        self.identical: bool = found.identical
+        self.compared: list[str] = found.likeness.compared
         self.settings: dict[str, tuple[Any, Any]] = found.settings
         self.findings: list[Finding] = findings_for(*self._recordings, found)
 
@@ -41,12 +45,12 @@ class Comparison:
         return between_runs(*self._recordings, self.first_difference)
 
     def __repr__(self) -> str:
-        return text.comparison_summary(self.first_difference, self.findings)
+        return text.comparison_summary(self._contrast, self.findings)
 
     def _repr_html_(self) -> str:
         from .views.results import comparison_html
 
-        return comparison_html(*self._recordings, self.first_difference, self.findings)
+        return comparison_html(*self._recordings, self._contrast, self.findings)
 
 
 def compare(a: Run | str | os.PathLike[str], b: Run | str | os.PathLike[str]) -> Comparison:

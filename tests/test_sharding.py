@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
-from support import only_error, setup, step
+from support import only_error, setup, sources, step
 from torch.utils.data import (
     DataLoader,
     Dataset,
@@ -17,6 +17,7 @@ from torch.utils.data import (
 )
 
 import ddpkit
+from ddpkit.views.checklist import checklist
 
 
 def rows(count=60, seed=0):
@@ -210,11 +211,66 @@ def test_tensor_parallel_ranks_share_their_data_on_purpose():
     assert [finding.kind for finding in ddpkit.launch(job, device="cpu").findings] == ["not-checked"]
 
 
-def test_equal_inputs_with_no_loader_get_a_note():
-    def job(rank, world_size):
+def by_hand(rank, world_size, pick, wrapped=True, steps=24):
+    """`pick(rank, step)` chooses among batches that were cut with no loader."""
+    if wrapped:
         model, optimizer = setup(rank)
-        for inputs in rows().split(20):
-            step(model, optimizer, inputs)
+    else:
+        torch.manual_seed(0)
+        model = torch.nn.Linear(4, 2)
+        optimizer = torch.optim.SGD(model.parameters())
+    batches = rows(600).split(6)
+    for number in range(steps):
+        optimizer.zero_grad()
+        model(batches[pick(rank, number)]).square().mean().backward()
+        for parameter in () if wrapped else model.parameters():
+            dist.all_reduce(parameter.grad)
+        optimizer.step()
 
-    [finding] = ddpkit.launch(job, device="cpu").findings
-    assert (finding.kind, finding.severity) == ("data-overlap", "note")
+
+SAME_INPUTS = {
+    "in the same order": lambda rank, number: number % 5,
+    "a few steps apart": lambda rank, number: number + 2 * rank,
+    "in another order": lambda rank, number: random.Random(rank).sample(range(24), 24)[number],
+}
+OTHER_INPUTS = {
+    "constant": lambda rank, number: 0,
+    "sharded": lambda rank, number: 2 * number + rank,
+    "shards that swap in each epoch": lambda rank, number: (2 * number + rank) % 9,
+    "chance repeats": lambda rank, number: random.Random(100 * rank + number).randrange(20),
+    "one shared warm-up batch": lambda rank, number: number and 2 * number + rank,
+}
+
+
+@pytest.mark.parametrize("words", SAME_INPUTS)
+def test_the_same_inputs_with_no_loader_are_an_error(words):
+    run = ddpkit.launch(by_hand, args=(SAME_INPUTS[words],), device="cpu")
+    assert words in only_error(run, "data-overlap").headline
+
+
+def test_the_same_inputs_are_seen_with_no_ddp_wrapper():
+    run = ddpkit.launch(by_hand, args=(SAME_INPUTS["in the same order"], False), device="cpu")
+    assert "model(batches" in sources(only_error(run, "data-overlap"))
+    assert ddpkit.launch(by_hand, args=(OTHER_INPUTS["sharded"], False), device="cpu").findings == []
+
+
+@pytest.mark.parametrize("name", OTHER_INPUTS)
+def test_other_inputs_with_no_loader_are_no_fault(name):
+    run = ddpkit.launch(by_hand, args=(OTHER_INPUTS[name],), device="cpu")
+    assert run.findings == []
+    status = {row.check: row.status for row in checklist([run._recording], [], 0)}
+    assert status["Ranks train on different samples"] == ("not checked" if name == "constant" else "passed")
+
+
+def test_ranks_that_exchange_activations_may_share_their_inputs():
+    def job(rank, world_size):
+        torch.manual_seed(0)
+        layer = torch.nn.Linear(4, 2)
+        optimizer = torch.optim.SGD(layer.parameters())
+        for inputs in rows().split(6):
+            partial = layer(inputs)
+            dist.all_reduce(partial.detach())
+            partial.square().mean().backward()
+            optimizer.step()
+
+    assert ddpkit.launch(job, device="cpu").findings == []

@@ -12,6 +12,7 @@ from ..records.recording import Recording
 from ..records.values import fingerprint, leaves
 from .replicas import steps_of
 from .sizes import Size, size_between
+from .wholeness import unrecorded_ranks
 
 TRAINING_STAGES = ("initial weights", "weights", "batch", "gradients", "update", "number of steps")
 LAST = 1 << 62  # a place after every step
@@ -95,12 +96,14 @@ def first_difference(a: Recording, b: Recording) -> Difference | None:
         return min(found, key=lambda candidate: candidate[0])[1]
     if a.world_size != b.world_size:
         return Difference(None, min(a.world_size, b.world_size), "number of ranks")
+    if any(run.info.get("outcome") != "finished" for run in (a, b)):  # a rank that was stopped has no result
+        return None
     return next(filter(None, map(_in_result, range(a.world_size), a.results, b.results)), None)
 
 
 def _counts_steps(*recordings: Recording) -> bool:
     """Whether the number of steps is the job's own doing, and was seen."""
-    whole = all(process.state != "running" for run in recordings for process in run.ranks.values())
+    whole = all(not unrecorded_ranks(run) for run in recordings)
     outcomes = {run.info.get("outcome") for run in recordings}
     return (
         whole and all(run.info.get("watch") != "off" for run in recordings) and "step-limit" not in outcomes

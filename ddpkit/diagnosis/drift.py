@@ -14,6 +14,7 @@ from .passes import uses_join, where, with_caller
 from .replicas import Moment, Replicas, line_up, shared_calls
 
 MOST_NAMES = 4
+NOT_JUDGED = "replica drift was not judged"
 
 
 def find(ranks: Ranks) -> list[Finding]:
@@ -85,21 +86,22 @@ def _examine(replicas: Replicas, ranks: Ranks) -> Finding | None:
 
 
 def _not_checked(reason: str, replicas: Replicas) -> Finding:
-    headline = (
-        f"replica drift was not judged for the optimizer of {where(replicas.optimizer['site'])}: {reason}"
-    )
+    subject = "the updates by hand after" if replicas.by_hand else "the optimizer of"
+    headline = f"{NOT_JUDGED} for {subject} {where(replicas.optimizer['site'])}: {reason}"
     return Finding("not-checked", "note", headline)
 
 
 def _not_replicas(replicas: Replicas, ranks: Ranks) -> str:
     """Outside DDP, nothing declares parameters to be replicas: the job's conduct has to."""
+    if replicas.by_hand and (reason := _unclear_by_hand(replicas, ranks)):
+        return reason
     if replicas.managed:
         return ""
     shared = next((steps for _, steps in sorted(replicas.moments.items()) if len(steps) > 1), None)
     if shared is None:
         return "the ranks train different parameters, outside DDP"
     process = ranks[min(shared)]
-    if not replicas.differing(shared, "grads"):
+    if not replicas.differing(shared, "after" if replicas.by_hand else "grads"):
         return ""
     ops = {call.op for call in set(process.calls) if call.origin == "user" and not call.api}
     apart = replicas.differing(shared, "before")
@@ -115,13 +117,27 @@ def _not_replicas(replicas: Replicas, ranks: Ranks) -> str:
     return ""
 
 
+def _unclear_by_hand(replicas: Replicas, ranks: Ranks) -> str:
+    """Where any change of the weights counts as a step, some are not meant to be alike on all ranks."""
+    if not any(replicas.differing(steps, "after") for steps in replicas.moments.values()):
+        return ""
+    process = next(ranks[rank] for rank in replicas.members if rank in ranks)
+    if not replicas.managed and len(process.events["optimizer"]) > 1:
+        return "it updates one set of parameters after another, as in an inner loop"
+    has_gradients = process.events["backward"] or process.events["gradients"]
+    if not has_gradients and any(call.origin == "user" and call.sizes for call in set(process.calls)):
+        return "no gradient is computed, and each rank may be trying out weights of its own"
+    return ""
+
+
 def _were_averaged(
     replicas: Replicas, indices: list[int], process: Process, since: Event, until: Event
 ) -> bool:
     """Local SGD averages the weights. Reloading one rank's only hides that the others' work is lost."""
     calls = process.calls[since["at"] : until["at"]]
+    origins = ("user", "gradients") if replicas.by_hand else ("user",)  # by hand, a trial step can be undone
     reduced = sum(
-        sum(call.sizes) for call in calls if call.op.startswith("all_reduce") and call.origin == "user"
+        sum(call.sizes) for call in calls if call.op.startswith("all_reduce") and call.origin in origins
     )
     return reduced >= sum(math.prod(replicas.parameter(index)["shape"]) for index in indices)
 
@@ -130,6 +146,8 @@ def _others_moved_on(replicas: Replicas, moment: Moment, steps: dict[int, Event]
     """For a lone step with no shared one after it: the others went past it, and were sent no weights."""
     for rank in set(replicas.members).intersection(ranks).difference(steps):
         process = ranks[rank]
+        if process.is_cut:
+            return False
         places = shared_calls(process, replicas.members)
         later = process.calls[places[moment[0] - 1] + 1 :] if 0 < moment[0] <= len(places) else process.calls
         if any(
@@ -137,7 +155,9 @@ def _others_moved_on(replicas: Replicas, moment: Moment, steps: dict[int, Event]
             for call in later
         ):
             return False
-        stepped = any(bisect_left(places, step["at"]) == moment[0] for step in process.events["step"])
+        stepped = any(
+            bisect_left(places, step.get("began", step["at"])) == moment[0] for step in process.events["step"]
+        )
         if stepped or (process.state != "finished" and len(places) <= moment[0]):
             return False
     return replicas.managed
@@ -174,4 +194,4 @@ def _sharded(ranks: Ranks) -> Iterator[Finding]:
     }
     if names:
         shards = f"{count(len(names), 'parameter')} sharded on purpose (FSDP, DTensor or ignored by DDP)"
-        yield Finding("not-checked", "note", f"replica drift was not judged for {shards}")
+        yield Finding("not-checked", "note", f"{NOT_JUDGED} for {shards}")

@@ -1,5 +1,6 @@
 """Why replicas parted at a step: the weights going in, the gradients, or the update."""
 
+import math
 from dataclasses import dataclass, field
 
 from ..records.events import Event, Site
@@ -32,6 +33,8 @@ def lone_step(steps: dict[int, Event], members: list[int]) -> Cause:
 
 def cause_at(replicas: Replicas, steps: dict[int, Event], ranks: Ranks) -> Cause:
     process, step = ranks[min(steps)], steps[min(steps)]
+    if replicas.by_hand and not replicas.differing(steps, "before"):
+        return _by_hand_cause(replicas, process, step, replicas.differing(steps, "after"))
     grads = replicas.differing(steps, "grads")
     unmanaged = grads and not replicas.managed
     if replicas.differing(steps, "before") and not (unmanaged and step["step"] == 0):
@@ -50,6 +53,29 @@ def cause_at(replicas: Replicas, steps: dict[int, Event], ranks: Ranks) -> Cause
     if grads:
         return _gradient_cause(process, step, replicas.parameter(grads[0])["model"])
     return _update_cause(replicas, steps)
+
+
+def _by_hand_cause(replicas: Replicas, process: Process, step: Event, differing: list[int]) -> Cause:
+    forward, backward, grad = (_before(process, kind, step) for kind in ("forward", "backward", "gradients"))
+    began = process.events["step"][step["step"] - 1]["at"] if step["step"] else 0
+    reduced = [call for call in process.calls[began : step["at"]] if call.op.startswith("all_reduce")]
+    elements = sum(math.prod(replicas.parameter(index)["shape"]) for index in replicas.indices)
+    averaging = "all_reduce each gradient and divide it by the world size before the update"
+    if sum(sum(call.sizes) for call in reduced) >= elements:
+        return Cause(
+            "the gradients were all-reduced, but the update written by hand gave different weights",
+            "update from the averaged gradients, with the same step size on every rank and no local noise",
+            [grad, backward],
+        )
+    if grad and not backward:
+        return Cause(
+            "the weights are updated by hand from torch.autograd.grad, whose gradients DDP never averages",
+            f"call backward() through a DDP wrapper, or {averaging}",
+            [grad, forward],
+        )
+    if backward and replicas.managed and differing:
+        return _gradient_cause(process, step, replicas.parameter(differing[0])["model"])
+    return Cause("the weights are updated by hand, and nothing averages the update", averaging, [backward])
 
 
 def _before(process: Process, kind: str, step: Event) -> Site:
@@ -95,7 +121,9 @@ def _gradient_cause(process: Process, step: Event, model: int) -> Cause:
     if last is None:
         text = "the gradients differ, and no backward() ran in this step to average them"
         return Cause(
-            text, "DDP averages only what backward() computes; all_reduce gradients that you set", []
+            text,
+            "DDP averages only what backward() computes; all_reduce gradients that you set",
+            [_before(process, "gradients", step)],
         )
     if forwards and not forwards[-1].event["sync"]:
         return Cause(

@@ -53,12 +53,18 @@ def _same_function(a: Event, b: Event) -> bool:
     return bool(a["site"] and b["site"]) and a["site"][0].function == b["site"][0].function
 
 
+def gradient_passes(process: Process) -> list[Event]:
+    """Those that train. Beside backward(), torch.autograd.grad serves a penalty or an inner loop."""
+    if process.events["backward"] or not process.steps:
+        return process.events["backward"]
+    return process.events["gradients"]
+
+
 def epochs_of(process: Process) -> list[Epoch]:
     loaders = {loader["id"]: loader for loader in process.events["loader"]}
-    kinds = ("epoch", "batch", "forward", "backward")
-    events = sorted(
-        ((e["order"], kind, e) for kind in kinds for e in process.events[kind]), key=lambda x: x[0]
-    )
+    events = [(e["order"], kind, e) for kind in ("epoch", "batch", "forward") for e in process.events[kind]]
+    events += [(e["order"], "backward", e) for e in gradient_passes(process)]
+    events.sort(key=lambda entry: entry[0])
     epochs: list[Epoch] = []
     current: dict[int, Epoch] = {}
     in_use: dict[int, _InUse] = {}

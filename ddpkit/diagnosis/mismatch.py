@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from ..records.events import Call, Site
 from ..records.finding import Finding, count, few, name_ranks
-from . import parting
+from . import forgotten_group, parting
 from .matching import POINT_TO_POINT, Fault, signature
 from .passes import where
 from .waiting import Waiting
@@ -67,7 +67,7 @@ def find(waiting: Waiting, fault: Fault) -> Finding:
     for rank in filter(ranks.__contains__, fault.absent):
         sites[rank] = ranks[rank].last("end").get("site") or ranks[rank].last("leave").get("site", ())
     locations = [at for rank, site in sites.items() for at in ranks[rank].locate(site)]
-    parted = _parting(waiting, calls, fault)
+    parted = forgotten_group.find(ranks, calls) or _parting(waiting, calls, fault)
     if parted:
         finding.notes.append(parted.note)
         finding.help, finding.step = parted.help or finding.help, parted.step or finding.step

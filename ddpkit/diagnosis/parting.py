@@ -142,9 +142,12 @@ def _ran_out(longer: Process, shorter: Process) -> Parting | None:
     if exhausted and theirs[len(mine) - 1 : len(mine)] != mine[-1:]:
         note += f": its loader ran out after {count(mine[-1], 'batch')}, and rank {longer.rank}'s has more"
         return Parting(note, help=EVEN_OUT)
-    if loop == "branch" or (exhausted and loop != "after"):
+    # With no `loop`, it has run no backward(), so nothing shows where its training loop is.
+    if loop in ("branch", "") or (exhausted and loop != "after"):
         return None  # it is at a call of its own
     note += f", while rank {longer.rank} began step {longer.steps + 1}"
+    if loop == "outer" and not mine:  # it has fewer batches, or the other rank skipped this call
+        return Parting(note, help="every rank must make this call, and after the same number of steps")
     if mine:
         return Parting(note, help=LEAVE_TOGETHER)
     return Parting(

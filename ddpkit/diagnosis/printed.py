@@ -4,19 +4,12 @@ import re
 
 from ..records.process import Process
 from ..records.recording import Recording
+from .clocks import without_clocks
 from .differences import Difference, rank_pairs
 
 MOST_BYTES = 1 << 20
-NUMBER = r"\d[\d.,:e+-]*"
-# What changes from run to run in a healthy job: clocks, speeds, ids and temporary names.
-INCIDENTAL = re.compile(
-    r"\b(\w*time|elapsed|took|eta|duration|speed|throughput|mem(ory)?|pid|port|started|finished|wall)"
-    rf"\w*\W{{0,4}}(at |in )?{NUMBER}"
-    rf"|{NUMBER} ?([nµum]?s|secs?|seconds|min|\w+/s(ec)?|s/\w+|[KMG]i?B)\b"
-    r"|\d+:\d\d(:\d\d)?([.,]\d+)?|\d{4}-\d\d-\d\d|\b1\d{9,18}(\.\d+)?|0x[0-9a-f]+|/tmp\S*|\S*tmp\w{8}\S*",
-    re.IGNORECASE,
-)
-FROM_TORCH = re.compile(r"^(\[rank\d+\]:)?\[?[WIE]\d{3,4} |Warning: ")
+MOST_CHARACTERS = 1000  # of a line, searched for clocks
+FROM_TORCH = re.compile(r"^(\[rank\d+\]:)?\[?[WIE]\d{3,4} |Warning: |^\[Gloo\]|^ddpkit: ")
 DECIMAL = re.compile(r"\d+\.\d+")
 
 
@@ -30,10 +23,21 @@ def printed_difference(a: Recording, b: Recording, decimals_only: bool) -> Diffe
     return None
 
 
+def lines_compared(a: Recording, b: Recording) -> int:
+    """How many lines `printed_difference` sets side by side."""
+    decimals_only = any(process.steps for process in a.ranks.values())
+    total = 0
+    for _, x, y in rank_pairs(a, b):
+        ours, theirs = (len(_comparable(process, decimals_only)) for process in (x, y))
+        if ours == theirs:
+            total += ours
+    return total
+
+
 def _comparable(process: Process, decimals_only: bool) -> list[tuple[str, object]]:
     """Each line, with what in it should be the same in every run."""
     text = process.output.read(0, MOST_BYTES).decode(errors="replace")
     lines = [line for line in text.split("\n") if "\r" not in line and not FROM_TORCH.search(line)]
-    steady = [INCIDENTAL.sub("", line) for line in lines]
-    gists = [sorted(DECIMAL.findall(rest)) if decimals_only else rest for rest in steady]
+    steady = [without_clocks(line[:MOST_CHARACTERS]) + line[MOST_CHARACTERS:] for line in lines]
+    gists = [sorted(DECIMAL.findall(rest)) if decimals_only else rest.strip() for rest in steady]
     return [(line, gist) for line, gist in zip(lines, gists) if gist]

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..records.events import Event, split_hashes
+from ..records.events import BY_HAND, Event, split_hashes
 from ..records.process import Process
 from ..records.recording import Ranks
 from .matching import POINT_TO_POINT
@@ -23,6 +23,10 @@ class Replicas:
     indices: list[int]
     managed: bool  # by DDP
     moments: dict[Moment, dict[int, Event]] = field(default_factory=dict)
+
+    @property
+    def by_hand(self) -> bool:
+        return self.optimizer.get("type") == BY_HAND
 
     def differing(self, steps: dict[int, Event], what: str) -> list[int]:
         """The parameters whose `what` (before, grads or after) is not the same on all these ranks."""
@@ -52,10 +56,12 @@ def line_up(ranks: Ranks) -> list[Replicas]:
         shared: dict[tuple[int, ...], list[int]] = {}
         since: Counter[tuple[int, int]] = Counter()
         for step in steps_of(process):
+            if step.get("unsure") and step["step"]:  # one rank may have loaded its best weights by then
+                continue
             for replicas in sets[step["optimizer"]] if step["after"] else ():
                 if replicas.members not in shared:
                     shared[replicas.members] = shared_calls(process, replicas.members)
-                made = bisect_left(shared[replicas.members], step["at"])
+                made = bisect_left(shared[replicas.members], step.get("began", step["at"]))
                 since[id(replicas), made] += 1
                 replicas.moments.setdefault((made, since[id(replicas), made]), {})[rank] = step
     return list(found.values())

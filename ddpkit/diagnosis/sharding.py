@@ -1,10 +1,12 @@
 """data-overlap between ranks, from the samples that their loaders really delivered."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from ..records.finding import Finding, count, name_ranks
 from ..records.process import Process
 from ..records.recording import Ranks, Recording
+from . import same_inputs
 from .epochs import Epoch, Sample, by_loader, epochs_of
 from .samples import data_finding, repeats, sharding_advice
 from .shuffling import stale_shuffle
@@ -31,13 +33,41 @@ def find(recording: Recording, ranks: Ranks) -> list[Finding]:
     across, workers, stale = (next(filter(None, check), None) for check in checks)
     if across and workers:  # a stream that nobody shards repeats in both ways
         across.notes.append(workers.headline)
-    return list(filter(None, (across or workers, stale, None if loaders else _same_inputs(ranks))))
+    if not loaders:
+        across = next(filter(None, (same_inputs.find(ranks, team) for team in _teams(ranks))), None)
+    return list(filter(None, (across or workers, stale)))
+
+
+class Evidence(NamedTuple):
+    """What the search for overlap rests on, or else why there was none."""
+
+    seen: str = ""
+    obstacle: str = ""
+
+
+def evidence(ranks: Ranks) -> Evidence:
+    teams = [team for team in _teams(ranks) if len(team) > 1]
+    if not teams:
+        return Evidence(obstacle="no ranks were seen to average their gradients")
+    process = ranks[teams[0][0]]
+    trained = [epoch for epoch in epochs_of(process) if epoch.trained]
+    judged = [epoch for epoch in trained if not epoch.sliced and not _is_local(process, epoch)]
+    if judged:
+        return Evidence(count(sum(len(epoch.trained) for epoch in judged), "batch"))
+    if trained:
+        return Evidence(obstacle="the ranks cut up their loader's batches, or did not average over them")
+    fed = same_inputs.fed_to(process, teams[0])
+    if fed.can_be_judged:
+        return Evidence(f"the model's inputs in {count(len(fed.inputs), 'pass')}, with no DataLoader")
+    if fed.shares_work:
+        return Evidence(obstacle="the ranks exchange activations, so they may share inputs on purpose")
+    return Evidence(obstacle="no DataLoader fed a training step, and too few distinct inputs were seen")
 
 
 def _teams(ranks: Ranks) -> list[list[int]]:
     """The sets of ranks that average gradients. Tensor and pipeline parallel ranks share data on purpose."""
     teams = set()
-    by_hand = len({process.events["step"][0]["grads"] for process in ranks.values() if process.steps}) == 1
+    by_hand = len({_first_update(process) for process in ranks.values() if process.steps}) == 1
     for process in ranks.values():
         teams |= {process.group(model["group"]).members for model in process.events["model"]}
         for call in set(process.calls):
@@ -45,6 +75,12 @@ def _teams(ranks: Ranks) -> list[list[int]]:
             if sharded or (by_hand and call.op == "all_reduce" and not process.events["model"]):
                 teams.add(call.group.members)
     return [[rank for rank in team if rank in ranks] for team in sorted(teams)]
+
+
+def _first_update(process: Process) -> str:
+    """The first step's gradients, or its weights where it was written by hand and has none on record."""
+    step = process.events["step"][0]
+    return str(step["after"] if "began" in step else step["grads"])
 
 
 def _indexed(epochs: list[Epoch]) -> bool:
@@ -110,24 +146,11 @@ def _overlaps(
 def _is_local(process: Process, epoch: Epoch) -> bool:
     """Whether DDP sat this pass out, as when every rank fits a temperature to the same validation set."""
     first, last = epoch.batches[0], epoch.batches[-1]
-    averaged = any(call.origin == "gradients" for call in process.calls[first["at"] : last["at"] + 1])
+    during = process.calls[first["at"] : last["at"] + 1]
+    averaged = any(call.origin == "gradients" for call in during)
+    if not process.events["backward"]:  # what torch.autograd.grad gives is averaged by hand
+        averaged = any(call.op == "all_reduce" for call in during)
     return bool(process.events["model"]) and len(epoch.batches) > 1 and not averaged
-
-
-def _same_inputs(ranks: Ranks) -> Finding | None:
-    """With no loader there are no samples to tell apart, and a toy job may share its data on purpose."""
-    passes = [[event for event in process.events["forward"] if event["grad"]] for process in ranks.values()]
-    inputs = [{event["hash"] for event in together} for together in zip(*passes)]
-    if len(ranks) < 2 or any(len(hashes) > 1 for hashes in inputs) or len(set().union(*inputs)) < 2:
-        return None
-    headline = (
-        "no DataLoader was seen, "
-        f"but all ranks gave the model the same input in all {count(len(inputs), 'pass')}"
-    )
-    advice = "give each rank its own samples, or the extra ranks add nothing"
-    finding = data_finding("data-overlap", headline, list(ranks.values()), [passes[0][0]["site"]], advice)
-    finding.severity = "note"
-    return finding
 
 
 def _split(ranks: Ranks, team: list[int], epochs: dict[int, list[Epoch]]) -> Finding | None:

@@ -5,10 +5,11 @@ from dataclasses import dataclass, field
 
 from ..records.finding import Finding, count, errors_in, name_ranks
 from ..records.recording import Ranks, Recording, world_size_of
-from . import drift, failures, mismatch, risks, sharding
+from . import drift, failures, key_order, mismatch, risks, sharding
 from .epochs import epochs_of
 from .matching import Pairing
 from .waiting import Waiting
+from .wholeness import cut_ranks, is_whole, missing_ranks, not_whole, unfinished_ranks
 
 SIGNS_OF_WORK = ("rank", "group", "step", "batch", "draw", "log")
 
@@ -30,7 +31,8 @@ def standing(recording: Recording) -> Standing:
         result = Standing(_fatal(ranks, waiting), mismatch.who_waits(waiting), set(waiting.waits))
         if result.fatal:
             return result
-    if failed := failures.parent_failure(recording) or failures.left_without_result(recording):
+    resultless = [process for process in failures.left_without_result(recording) if not process.is_cut]
+    if failed := failures.parent_failure(recording) or resultless:
         result.fatal = failures.find(failed, recording.ranks)
     return result
 
@@ -79,7 +81,7 @@ def diagnose(recording: Recording) -> list[Finding]:
     lost = [process for process in recording.ranks.values() if process.state == "failed"]
     if not findings and lost and not missing_ranks(recording) and not unfinished_ranks(recording):
         findings.append(failures.find(lost, recording.ranks))
-    silent = [f for ranks in recording.rounds for f in drift.find(ranks) + sharding.find(recording, ranks)]
+    silent = [f for ranks in recording.rounds for f in _silent_faults(recording, ranks)]
     if now.fatal and now.fatal.severity == "error":  # what a broken job does is mostly a consequence
         now.fatal.notes += [
             f"also seen: {finding.headline}"
@@ -94,12 +96,14 @@ def diagnose(recording: Recording) -> list[Finding]:
     return sorted(findings, key=lambda finding: finding.severity != "error")
 
 
-def missing_ranks(recording: Recording) -> list[int]:
-    return [rank for rank in range(recording.world_size) if rank not in recording.ranks]
-
-
-def unfinished_ranks(recording: Recording) -> list[int]:
-    return [rank for rank, process in recording.ranks.items() if process.state == "running"]
+def _silent_faults(recording: Recording, ranks: Ranks) -> list[Finding]:
+    drifts = drift.find(ranks)
+    mixed = key_order.find(ranks)
+    if mixed:
+        following = [found for found in errors_in(drifts) if (found.step or 0) >= (mixed.step or 0)]
+        mixed.notes += [f"also seen: {found.headline}" for found in following]
+        drifts = [mixed, *(found for found in drifts if found not in following)]
+    return drifts + sharding.find(recording, ranks)
 
 
 def is_idle(recording: Recording) -> bool:
@@ -124,6 +128,8 @@ def _gaps(recording: Recording, now: Standing) -> Iterator[Finding]:
             yield gap(
                 headline, unfinished, "a rank that others wait for may only be slow", tuple(now.waits[:4])
             )
+    if cut := cut_ranks(recording):
+        yield not_whole(cut)
     if earlier := recording.info.get("earlier_jobs"):
         headline = (
             f"the folder also holds {count(len(earlier), 'earlier job')} or restart; "
@@ -138,7 +144,7 @@ def _gaps(recording: Recording, now: Standing) -> Iterator[Finding]:
         and any(p.events["model"] and p.events["backward"] for p in ranks)
         and not any(p.steps for p in ranks)
     ):
-        yield gap("replica drift was not judged: no step of a torch.optim optimizer was seen", [])
+        yield gap("replica drift was not judged: no update of the weights was seen", [])
     all_finished = not missing_ranks(recording) and all(p.state == "finished" for p in ranks)
     outcome = recording.info.get("outcome")
     if (outcome == "finished" or (outcome == "recorded" and all_finished)) and is_idle(recording):
@@ -158,6 +164,7 @@ def coverage(recording: Recording) -> dict[str, int | bool]:
         "epochs": min(finished, default=0),
         "reached_end": bool(ranks)
         and not missing_ranks(recording)
+        and not cut_ranks(recording)
         and all(p.state == "finished" for p in ranks),
     }
 
@@ -170,5 +177,5 @@ def verdict(recording: Recording, findings: list[Finding]) -> str:
     cut_short = (
         any(finding.kind == "timed-out" for finding in findings) or recording.info.get("outcome") == "failed"
     )
-    unseen = missing_ranks(recording) or is_idle(recording)
+    unseen = not is_whole(recording) or is_idle(recording)
     return "ok" if whole and not cut_short and not unseen else "inconclusive"

@@ -8,10 +8,16 @@ from ..records.recording import Recording
 from . import randomness
 from .differences import Difference, first_difference
 from .first_op import DifferingOp, extra_random_ops, first_differing_op
+from .likeness import Likeness, difference_in_outcome, likeness
 from .passes import where
+from .printed import printed_difference
+from .wholeness import cut_ranks, not_whole
 
 # With any of these unlike, equal inputs may rightly give other outputs.
 NOT_ARITHMETIC = ("argument", "compiled graphs", "script")
+# Stages that belong to no one step.
+OF_ANY_STEP = ("logged value", "result", "printed output", "random numbers drawn")
+UNRECORDED_DEFAULT = "its default"  # older runs hold only the arguments that were passed
 
 
 @dataclass
@@ -19,22 +25,36 @@ class Contrast:
     difference: Difference | None
     op: DifferingOp | None
     settings: dict[str, tuple[Any, Any]]
+    likeness: Likeness
+
+    @property
+    def identical(self) -> bool:
+        return self.difference is None and not self.likeness.doubt
+
+
+def difference_in(a: Recording, b: Recording) -> Difference | None:
+    """The first difference in training, else in what was printed or, with nothing else to show, drawn."""
+    trains = any(process.steps for process in a.ranks.values())
+    found = first_difference(a, b) or printed_difference(a, b, decimals_only=trains)
+    if found or any(p.steps or p.events["model"] or p.events["batch"] for p in a.ranks.values()):
+        return found
+    for suspect in randomness.suspects(a, b):
+        # Libraries draw from Python's generator for names and ids.
+        if suspect.generator not in ("random", "random.Random") and suspect.process.rank is not None:
+            return Difference(None, suspect.process.rank, "random numbers drawn")
+    return None
 
 
 def contrast(a: Recording, b: Recording) -> Contrast:
-    difference, op = first_difference(a, b), None
-    if difference and difference.stage != "number of ranks":
+    difference, op = difference_in(a, b), None
+    if difference is None or difference.step is None or difference.stage == "number of steps":
+        difference = difference_in_outcome(a, b) or difference
+    if difference and difference.stage not in ("number of ranks", "outcome"):
         most = max(process.steps for process in a.ranks.values())
-        step = (
-            most
-            if difference.step is None or difference.stage == "logged value"
-            else max(difference.step - 1, 0)
-        )
-        op = (
-            first_differing_op(a, b, step)
-            if difference.stage not in ("logged value", "result")
-            else _earliest(a, b, step)
-        )
+        if difference.stage in OF_ANY_STEP:
+            op = _earliest(a, b, most)
+        else:
+            op = first_differing_op(a, b, max((difference.step or 0) - 1, 0))
     if difference and op:
         difference.op, difference.module, difference.backward = (
             op.op["name"],
@@ -42,13 +62,17 @@ def contrast(a: Recording, b: Recording) -> Contrast:
             op.op["backward"],
         )
         difference.location = next(iter(op.process.locate(op.op["site"])), difference.location)
+    return Contrast(difference, op, _unlike_settings(a, b), likeness(a, b))
+
+
+def _unlike_settings(a: Recording, b: Recording) -> dict[str, tuple[Any, Any]]:
     ours, theirs = settings_of(a), settings_of(b)
-    unlike = {
-        name: (ours.get(name), theirs.get(name))
-        for name in ours | theirs
-        if ours.get(name) != theirs.get(name)
-    }
-    return Contrast(difference, op, unlike)
+    unlike = {}
+    for name in ours | theirs:
+        absent = UNRECORDED_DEFAULT if name.startswith("argument ") else None
+        if ours.get(name) != theirs.get(name):
+            unlike[name] = ours.get(name, absent), theirs.get(name, absent)
+    return unlike
 
 
 def _earliest(a: Recording, b: Recording, last_step: int) -> DifferingOp | None:
@@ -84,12 +108,16 @@ def settings_of(recording: Recording) -> dict[str, Any]:
 
 
 def findings_for(a: Recording, b: Recording, found: Contrast) -> list[Finding]:
-    return ([_cause(a, b, found, found.difference)] if found.difference else []) + gaps(a, b)
+    if found.difference:
+        return [_cause(a, b, found, found.difference), *gaps(a, b)]
+    if doubt := found.likeness.doubt:
+        return [Finding("not-checked", "note", f"the runs cannot be called identical: {doubt}"), *gaps(a, b)]
+    return gaps(a, b)
 
 
 def gaps(a: Recording, b: Recording) -> list[Finding]:
     """What comparing these two runs cannot show."""
-    findings = []
+    findings = [not_whole(cut)] if (cut := cut_ranks(b)) and not cut_ranks(a) else []
     seeds = [run.info.get("hash_seeds") for run in (a, b)]
     pinned = [run.environment.get("variables", {}).get("PYTHONHASHSEED", "random") for run in (a, b)]
     if (seeds[0] and seeds[0] == seeds[1]) or pinned[0] == pinned[1] != "random":
@@ -105,7 +133,9 @@ def gaps(a: Recording, b: Recording) -> list[Finding]:
 def _cause(a: Recording, b: Recording, found: Contrast, difference: Difference) -> Finding:
     unseeded = [suspect for suspect in randomness.suspects(a, b) if suspect.reason != "varying"]
     traced_elsewhere = found.op is not None and found.op.is_nondeterministic
-    if unseeded and not traced_elsewhere and difference.stage not in ("update", "number of ranks"):
+    if difference.stage == "outcome":
+        finding = unexplained(difference, "the findings of the run that failed say why")
+    elif unseeded and not traced_elsewhere and difference.stage not in ("update", "number of ranks"):
         finding = randomness.unseeded(
             [suspect for suspect in unseeded if suspect.reason == unseeded[0].reason]
         )
@@ -126,6 +156,8 @@ def _cause(a: Recording, b: Recording, found: Contrast, difference: Difference) 
             finding.notes.append(
                 f"only one run draws random numbers at {where(op['site'])}, which shifts every later draw"
             )
+    if finding.kind == "runs-differ" and difference.stage == "printed output":
+        finding.severity = "note"  # as likely a time or an id as anything that matters
     describe_start(finding, difference)
     finding.notes += [f"{name}: {x} against {y}" for name, (x, y) in found.settings.items()]
     return finding

@@ -100,6 +100,8 @@ class Waiting:
         if rank not in self.ranks:
             return rank in self.never_started
         process = self.ranks[rank]
+        if process.is_cut:  # it may have made the call unrecorded
+            return False
         left = [event for event in process.events["leave"] if call.group.name.startswith(event["prefix"])]
         return process.state == "finished" or (
             process.state != "failed" and any(not event["raising"] for event in left)

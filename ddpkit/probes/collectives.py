@@ -5,12 +5,13 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from . import groups, loops, models, sites
+from . import groups, keys, loops, models, sites
 from .internals import arguments_of, private, redispatcher, reduce_op_of
 from .journal import MOST_DEFINITIONS, journal
 from .lifecycle import summarize
@@ -58,6 +59,18 @@ _newest_handle: list[Any] = []  # held until the caller has it, so that both get
 _in_backward: list[int] = []
 
 
+@dataclass
+class Defined:
+    """A kind of call. One inside a loop over keys has a line for each key, and no `line`."""
+
+    description: dict[str, Any]
+    is_async: bool  # it is waited for later
+    from_reducer: bool  # DDP's reducer makes it
+    walks: list[keys.Walk]
+    line: bytes = b""
+    lines: dict[tuple[str, ...], bytes] = field(default_factory=dict)
+
+
 def install() -> None:
     library = torch.library.Library("c10d", "IMPL")
     _libraries.append(library)
@@ -83,10 +96,10 @@ def _kernel(name: str) -> Callable[..., Any]:
     redispatch, graph_task_id = redispatcher(op), private("graph_task_id")
     onward = private("keys_after")(private("BackendSelect"))
     unbox, main_thread = dist.ProcessGroup.unbox, threading.main_thread().ident
-    known: dict[Any, tuple[bytes, bool, bool]] = {}
+    known: dict[Any, Defined] = {}
 
     @uncompiled
-    def kernel(keys: Any, *args: Any) -> Any:
+    def kernel(keyset: Any, *args: Any) -> Any:
         try:
             group, frame = unbox(args[at_group]), sys._getframe().f_back
             reduce = reduce_op_of(args[at_group + 1]) if reduces else None
@@ -104,27 +117,23 @@ def _kernel(name: str) -> Callable[..., Any]:
                 if len(known) >= MOST_DEFINITIONS:
                     known.clear()
                 call = known[key] = _define(name, args, group, reduce, backward)
-            line, is_async, from_reducer = call
-            place = journal.issue(line)
+            place = journal.issue(call.line or _line_for_key(call))
         except Exception as failure:
             journal.skipped(f"a call of {OPS[name][0]} could not be recorded: {failure!r}")
-            return redispatch(keys & onward, *args)
-        if from_reducer:
+            return redispatch(keyset & onward, *args)
+        if call.from_reducer:
             if not _in_backward:
                 private("engine").queue_callback(_end_of_backward)
             _in_backward.append(place)
-        result = redispatch(keys & onward, *args)
-        if is_async and not from_reducer:
+        result = redispatch(keyset & onward, *args)
+        if call.is_async and not call.from_reducer:
             _keep_handle(result[-1] if isinstance(result, tuple) else result, place)
         return result
 
     return kernel
 
 
-def _define(
-    name: str, args: Any, process_group: Any, reduce: int | None, backward: bool
-) -> tuple[bytes, bool, bool]:
-    """Describe a call. Return its line, whether it is waited for later, and whether DDP's reducer made it."""
+def _define(name: str, args: Any, process_group: Any, reduce: int | None, backward: bool) -> Defined:
     schema = arguments_of(getattr(torch.ops.c10d, name).default)
     given = {argument.name: argument.default_value for argument in schema}
     given.update(zip(list(given), args))
@@ -146,7 +155,24 @@ def _define(
         **_describe_caller(name, through, backward, not is_async),
     }
     from_reducer = backward and name == "allreduce_" and "all_reduce" not in through
-    return b"%d\n" % journal.define_once("call", **call), not call["blocking"], from_reducer
+    # An object may carry its own key, and a barrier carries nothing.
+    mixes_values = call["origin"] == "user" and tensors and "object" not in call["api"]
+    walks = keys.walks_around(sys._getframe(1), models.backward_site) if mixes_values else []
+    defined = Defined(call, not call["blocking"], from_reducer, walks)
+    if not walks:
+        defined.line = b"%d\n" % journal.define_once("call", **call)
+    return defined
+
+
+def _line_for_key(call: Defined) -> bytes:
+    found = keys.keys_of(call.walks, sys._getframe(1))
+    if found not in call.lines:
+        if len(call.lines) >= MOST_DEFINITIONS:
+            call.lines.clear()
+        key = " / ".join(filter(None, reversed(found)))
+        walk = tuple(frame for walk, named in zip(call.walks, found) if named for frame in walk.site)
+        call.lines[found] = b"%d\n" % journal.define_once("call", **call.description, key=key, walk=walk)
+    return call.lines[found]
 
 
 def _flat(value: Any) -> list[torch.Tensor]:
@@ -169,9 +195,9 @@ def _describe_data(
         call["receives"] = _shares(compared[0], given["output_split_sizes"], len(members))
     else:
         call["sizes"] = [tensor.numel() for tensor in compared]
-    for field, argument in (("root", "root_rank"), ("peer", "dst"), ("peer", "src")):
+    for role, argument in (("root", "root_rank"), ("peer", "dst"), ("peer", "src")):
         if argument in given:
-            call[field] = members[given[argument]]
+            call[role] = members[given[argument]]
     return {**call, "tag": given.get("tag", 0)}
 
 

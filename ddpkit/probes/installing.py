@@ -11,6 +11,8 @@ from . import (
     environment,
     generators,
     groups,
+    hand_updates,
+    inputs,
     lifecycle,
     lines,
     loaders,
@@ -19,8 +21,10 @@ from . import (
     rehearsal,
     rendezvous,
     steps,
+    survey,
 )
 from .internals import place_of
+from .journal import on_new_site
 from .patching import observe
 from .settings import settings
 
@@ -33,6 +37,7 @@ def install_probes() -> None:
     if settings.local:
         rendezvous.install()
     children.install()
+    observe(os, "_exit", lifecycle.on_immediate_exit)
     lifecycle.last_words.append(environment.write_environment)
     if settings.watches("collectives"):
         for probe in (groups, collectives, models, steps):
@@ -42,15 +47,24 @@ def install_probes() -> None:
         loaders.install()
         children.on_fork.append(generators.begin)
         lifecycle.last_words.append(generators.look_for_draws)
-        wrapt.register_post_import_hook(
-            lambda _: observe(*place_of("compile_graph"), operations.on_compile), "torch._dynamo"
-        )
+        hand_updates.install()  # after `models`, so that a step is written before the pass that reveals it
+        wrapt.register_post_import_hook(_watch_compiler, "torch._dynamo")
     if settings.watches("ops") or settings.survey:
         operations.install()
         children.on_fork.append(operations.forget)
         lifecycle.last_words.append(operations.flush)
     if settings.trace:
         lines.install()
+    elif settings.survey and not settings.watches("ops"):
+        survey.install()
+        steps.after_step.append(survey.after_step)
+        on_new_site.append(survey.notice)
+
+
+def _watch_compiler(dynamo: object) -> None:
+    observe(*place_of("compile_graph"), operations.on_compile)
+    observe(*place_of("use_compiler"), operations.on_compiler_use)
+    observe(*place_of("use_compiler"), inputs.on_compiler_use)
 
 
 def _insist_on_determinism() -> None:

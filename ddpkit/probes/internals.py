@@ -19,6 +19,8 @@ NAMES = {
     "ExecStrategy": "torch:_C._dynamo.eval_frame._FrameExecStrategy",
     "FrameAction": "torch:_C._dynamo.eval_frame._FrameAction",
     "DispatchMode": "torch.utils._python_dispatch:TorchDispatchMode",
+    "innermost_mode": "torch.utils._python_dispatch:_get_current_dispatch_mode",
+    "use_compiler": "torch._dynamo:optimize",
     "compile_graph": "torch._dynamo.output_graph:OutputGraph.call_user_compiler",
     "build_guards": "torch._dynamo.guards:CheckFunctionManager.__init__",
     "create_group": "torch.distributed.distributed_c10d:_new_group_with_tag",
@@ -75,6 +77,14 @@ def reduce_op_of(boxed: Any) -> int:
         frame = frame.f_back
     options = frame.f_locals.get("opts") if frame else None
     return int(options.reduceOp.op) if hasattr(options, "reduceOp") and options else 0  # DDP's own are sums
+
+
+def in_compiled_call() -> bool:
+    """Whether a function from torch.compile is on the stack."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and frame.f_code.co_name != "compile_wrapper":
+        frame = frame.f_back
+    return frame is not None
 
 
 def local_shard(dtensor: Any) -> Any:

@@ -14,6 +14,8 @@ from .settings import settings
 
 MOST_DEFINITIONS = 4096  # remembered; past that they are written again, which keeps memory flat
 
+on_new_site: list[Callable[[Site], None]] = []
+
 
 class Journal:
     def __init__(self) -> None:
@@ -107,7 +109,12 @@ class Journal:
             print(f"ddpkit: recording stopped, the job goes on: {error}", file=sys.stderr)
 
     def _site_id(self, site: Site) -> int | None:
-        return self.define("site", site, lambda: {"frames": site}) if site else None
+        if not site:
+            return None
+        if site not in self._ids:
+            for notice in on_new_site:
+                notice(site)
+        return self.define("site", site, lambda: {"frames": site})
 
 
 def _line(kind: str, values: dict[str, Any]) -> bytes:

@@ -8,7 +8,7 @@ import signal
 import sys
 import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager, suppress
 from types import TracebackType
 from typing import Any, NoReturn
@@ -22,6 +22,7 @@ from .settings import settings
 # Schedulers and frameworks have claimed SIGUSR1 and SIGUSR2.
 STACK_SIGNAL = signal.SIGRTMIN + 5 if hasattr(signal, "SIGRTMIN") else signal.SIGUSR2
 MOST_MESSAGE_CHARACTERS = 2000
+WAIT_FOR_PEERS = 2.0  # seconds for the other ranks to reach the step limit too
 RELAYED = re.compile(r"Caught \w+ in DataLoader worker process")
 RELAYED_FRAME = re.compile(r'^  File "(.*)", line (\d+), in (.*)$', re.MULTILINE)
 
@@ -117,8 +118,18 @@ def write_end(how: str, **values: Any) -> None:
 def park(site: Site) -> NoReturn:
     """Stop at the step limit. Staying alive spares the other ranks a lost connection."""
     write_end("step-limit", site=site)
+    if journal.muted:  # nobody can learn that we stopped here, so nobody would end us
+        time.sleep(WAIT_FOR_PEERS)
+        os._exit(0)
     while True:
         time.sleep(3600)
+
+
+def on_immediate_exit(status: int) -> Generator[None, Any, None]:
+    """Around os._exit. A clean exit that left no `end` would be read as a journal that was cut short."""
+    if status == 0 and journal.is_open:
+        write_end("exited", code=0, error="", site=sites.here())
+    yield
 
 
 def summarize(error: BaseException) -> str:

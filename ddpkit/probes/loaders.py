@@ -9,7 +9,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, Subset, get_worker_info
 
 from ..records.events import Site
-from . import children, datasets, generators, sites
+from . import children, datasets, generators, inputs, sites
 from .fingerprint import fingerprint_of
 from .internals import place_of
 from .journal import journal
@@ -115,6 +115,7 @@ def _on_batch(iterator: Any) -> Observation:
         epoch.finished = True
         journal.write("epoch", loader=epoch.loader, complete=True)
         return
+    inputs.on_batch()
     asked = epoch.indices.popleft() if epoch.indices else None
     indices = _base_indices(epoch.dataset, asked) if epoch.ordered else None
     journal.write(

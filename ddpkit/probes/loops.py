@@ -30,10 +30,15 @@ def _blocks(site: Site, kind: str) -> list[tuple[str, range]]:
 
 
 @lru_cache(maxsize=64)
-def _statements(file: str, kind: str) -> list[range]:
+def tree_of(file: str) -> ast.Module:
     try:
-        tree = ast.parse("".join(linecache.getlines(sites.path_of(file))))
+        return ast.parse("".join(linecache.getlines(sites.path_of(file))))
     except SyntaxError:  # a cell may hold IPython's magics
-        return []
-    found = [node for node in ast.walk(tree) if isinstance(node, ast.stmt) and type(node) in KINDS[kind]]
+        return ast.parse("")
+
+
+@lru_cache(maxsize=64)
+def _statements(file: str, kind: str) -> list[range]:
+    nodes = ast.walk(tree_of(file))
+    found = [node for node in nodes if isinstance(node, ast.stmt) and type(node) in KINDS[kind]]
     return sorted((range(node.lineno, (node.end_lineno or 0) + 1) for node in found), key=len)

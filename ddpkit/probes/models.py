@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ..records.events import Site
-from . import groups, sites
+from . import groups, inputs, sites
 from .fingerprint import fingerprint_of, leaves
 from .internals import private
 from .journal import journal
@@ -19,6 +19,7 @@ from .settings import settings
 
 backward_site: Site = ()
 wrappers: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()  # DDP model -> its id
+trainable: weakref.WeakKeyDictionary[Any, list[nn.Parameter]] = weakref.WeakKeyDictionary()  # by DDP model
 _managed: dict[int, tuple[weakref.ref[nn.Parameter], int | None]] = {}
 _reached_around: list[Site] = []
 
@@ -28,6 +29,7 @@ def install() -> None:
     observe(DistributedDataParallel, "forward", _on_forward)
     observe(nn.Module, "load_state_dict", _on_load)
     observe(torch.autograd, "backward", _on_backward)
+    observe(torch.autograd, "grad", _on_grad)
     DistributedDataParallel.module = property(uncompiled(_inner_module))
 
 
@@ -67,6 +69,8 @@ def _on_wrap(ddp: Any, *args: Any, **kwargs: Any) -> Observation:
         "site": sites.here(),
     }
     wrappers[ddp] = journal.define_once("model", **description)
+    trainable[ddp] = list(averaged.values())
+    inputs.stop()
     for name, parameter in parameters.items():
         if name in averaged or name in ddp.parameters_to_ignore:
             _managed[id(parameter)] = weakref.ref(parameter), wrappers[ddp] if name in averaged else None
@@ -87,15 +91,15 @@ def _note_reach() -> None:
 def _on_forward(ddp: Any, *args: Any, **kwargs: Any) -> Observation:
     if ddp not in wrappers:  # a copy of a wrapped model
         return
-    inputs = (args, kwargs)
-    first = next((leaf for leaf in leaves(inputs) if isinstance(leaf, torch.Tensor) and leaf.ndim), None)
+    given = (args, kwargs)
+    first = next((leaf for leaf in leaves(given) if isinstance(leaf, torch.Tensor) and leaf.ndim), None)
     journal.write(
         "forward",
         model=wrappers[ddp],
         sync=ddp.require_backward_grad_sync,
         grad=torch.is_grad_enabled(),
         shape=None if first is None or first.is_nested else list(first.shape),
-        hash=fingerprint_of(inputs) if settings.watches("steps") else "",
+        hash=fingerprint_of(given) if settings.watches("steps") else "",
         site=sites.here(),
     )
     yield
@@ -106,10 +110,28 @@ def _on_load(*args: Any, **kwargs: Any) -> Observation:
     yield
 
 
+def in_nested_pass() -> bool:
+    """Activation checkpointing runs passes inside a backward pass, and the compiler traces some."""
+    return private("graph_task_id")() != -1 or torch.compiler.is_compiling()
+
+
+def _on_grad(*args: Any, **kwargs: Any) -> Observation:
+    if not in_nested_pass() and (site := sites.here()):
+        journal.write("gradients", site=site)
+        _follow_inputs()
+    yield
+
+
+def _follow_inputs() -> None:
+    if settings.watches("steps"):
+        inputs.on_gradients()
+
+
 def _on_backward(*args: Any, **kwargs: Any) -> Observation:
     global backward_site
     if private("graph_task_id")() != -1:  # activation checkpointing runs a backward inside another
         return
+    _follow_inputs()
     backward_site = sites.here()
     journal.write("backward", site=backward_site, around=_reached_around.pop() if _reached_around else ())
     yield

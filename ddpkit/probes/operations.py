@@ -2,6 +2,7 @@
 
 import functools
 import sys
+import threading
 import weakref
 from itertools import pairwise
 from types import FrameType
@@ -14,7 +15,7 @@ from torch import nn
 from ..records.events import Site
 from . import environment, generators, sites
 from .fingerprint import fingerprints, plain_hash, text_hash
-from .internals import arguments_of, number_of, place_of, private
+from .internals import arguments_of, in_compiled_call, number_of, place_of, private
 from .journal import journal
 from .patching import Observation, observe, uncompiled
 from .settings import settings
@@ -27,6 +28,9 @@ OVERWRITES = {"copy_", "fill_", "zero_", "normal_", "uniform_", "bernoulli_", "r
 MOST_GRAPH_CHARACTERS = 20_000
 
 _rows: list[list[Any]] = []
+_distinct: set[tuple[int, Site, bool]] = set()
+_paused = False
+_stays_on = False
 _names: weakref.WeakKeyDictionary[nn.Module, dict[int, str]] = weakref.WeakKeyDictionary()
 _makers: list[tuple[int, Site, str]] = [(-1, (), "")] * NODES_REMEMBERED  # who made each autograd node
 
@@ -60,6 +64,7 @@ class Watcher(private("DispatchMode")):  # type: ignore[misc]
             draws = torch.Tag.nondeterministic_seeded in op.tags and _draws(op, args, kwargs)
             return {"name": name, "random": draws, "arguments": _plain_arguments(op, args, kwargs), **place}
 
+        _distinct.add((id(op), site[:1], backward))
         number = journal.define("op", (name, id(op), site, module, backward), describe)
         if settings.level != "ops" or journal.header["role"] == "worker":
             return op(*args, **kwargs)
@@ -81,6 +86,44 @@ def install() -> None:
         wrapt.register_post_import_hook(
             lambda _: observe(*place_of("build_guards"), _on_build_guards), "torch._dynamo"
         )
+
+
+def distinct_ops() -> int:
+    return len(_distinct)
+
+
+def pause() -> None:
+    global _paused
+    if not _paused and not _stays_on and _can_switch(_watcher):
+        _watcher.__exit__(None, None, None)
+        _paused = True
+
+
+def resume() -> None:
+    global _paused
+    if _paused and _can_switch(None):
+        _watcher.__enter__()
+        _paused = False
+
+
+def _can_switch(innermost: Watcher | None) -> bool:
+    """Modes are a stack, one for each thread. Some code puts the thread's state back as it found it."""
+    if threading.current_thread() is not threading.main_thread():
+        return False
+    if private("graph_task_id")() != -1 or torch.is_inference_mode_enabled():
+        return False
+    if torch.compiler.is_compiling() or in_compiled_call():
+        return False
+    return private("innermost_mode")() is innermost
+
+
+def on_compiler_use(*args: Any, **kwargs: Any) -> Observation:
+    """The guards of older Dynamos hold only while the mode is on."""
+    global _stays_on
+    if torch.__version__ < "2.13":
+        resume()
+        _stays_on = True
+    yield
 
 
 def _on_build_guards(*args: Any, **kwargs: Any) -> Observation:

@@ -2,6 +2,7 @@
 
 import time
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -29,6 +30,7 @@ _optimizers: weakref.WeakKeyDictionary[Optimizer, Watched] = weakref.WeakKeyDict
 _observed_classes: weakref.WeakSet[type] = weakref.WeakSet()
 _stepping = False
 _taken = 0
+after_step: list[Callable[[], None]] = []
 
 
 def install() -> None:
@@ -52,12 +54,11 @@ def _on_schedule(scheduler: Any, *args: Any, **kwargs: Any) -> Observation:
 
 
 def _on_step(optimizer: Optimizer, closure: Any = None, *args: Any, **kwargs: Any) -> Observation:
-    global _stepping, _taken
+    global _stepping
     if _stepping:  # an optimizer inside another, as in ZeroRedundancyOptimizer
         return
     site = sites.here()
-    if settings.steps and _taken >= settings.steps:
-        lifecycle.park(site)  # only now, so that a script of exactly that many steps reaches its end
+    stop_at_limit(site)
     watched = _optimizers.setdefault(optimizer, Watched())
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
     _describe(optimizer, watched, parameters)
@@ -73,29 +74,50 @@ def _on_step(optimizer: Optimizer, closure: Any = None, *args: Any, **kwargs: An
     if before != watched.after:
         step["before"] = before
     watched.after = "".join(fingerprints(hashed))
+    step.update(grads=grads or _gradients(hashed), after=watched.after, scheduler=watched.scheduler)
+    write_step(optimizer=watched.id, site=site, time=time.time(), **step)
+
+
+def has_optimizer() -> bool:
+    """Whether the job has made one, even if it is gone by now."""
+    return bool(_observed_classes)
+
+
+def stop_at_limit(site: Site) -> None:
+    """Called as a step begins, so that a script of exactly that many steps reaches its end."""
+    if settings.steps and _taken >= settings.steps:
+        lifecycle.park(site)
+
+
+def write_step(**step: Any) -> None:
+    global _taken
     if _taken == 0:
         environment.write_flags()
     generators.look_for_draws()
     operations.flush()
-    step.update(grads=grads or _gradients(hashed), after=watched.after, scheduler=watched.scheduler)
-    journal.write("step", optimizer=watched.id, site=site, time=time.time(), **step)
+    journal.write("step", **step)
     _taken += 1
+    for follow in after_step:
+        follow()
+
+
+def define_optimizer(kind: str, parameters: list[torch.Tensor], site: Site) -> int:
+    described = [
+        {
+            "name": name or f"parameter {place}",
+            "in_module": name is not None,
+            "shape": list(parameter.shape),
+            "model": models.manager_of(parameter),
+        }
+        for place, (name, parameter) in enumerate(zip(models.names_of(parameters), parameters))
+    ]
+    return journal.define_once("optimizer", type=kind, parameters=described, site=site)
 
 
 def _describe(optimizer: Optimizer, watched: Watched, parameters: list[torch.Tensor]) -> None:
     members = list(map(id, parameters))
     if members != watched.members:
-        described = [
-            {
-                "name": name or f"parameter {place}",
-                "in_module": name is not None,
-                "shape": list(parameter.shape),
-                "model": models.manager_of(parameter),
-            }
-            for place, (name, parameter) in enumerate(zip(models.names_of(parameters), parameters))
-        ]
-        kind = type(optimizer).__name__
-        watched.id = journal.define_once("optimizer", type=kind, parameters=described, site=watched.site)
+        watched.id = define_optimizer(type(optimizer).__name__, parameters, watched.site)
         watched.members, watched.after = members, ""
 
 

@@ -22,6 +22,8 @@ FIELDS: dict[str, dict[str, type]] = {
     "model": {"id": int, "group": str, "elements": int},
     "forward": {"model": int, "sync": bool, "grad": bool},
     "backward": {},
+    "gradients": {},
+    "input": {"hash": str},
     "load": {},
     "optimizer": {"id": int, "parameters": list},
     "step": {"optimizer": int, "grads": str, "after": str, "settings": list},
@@ -44,7 +46,8 @@ FIELDS: dict[str, dict[str, type]] = {
     "stack": {"frames": list},
 }
 
-SITE_FIELDS = ("site", "around", "scheduler", "seeded_at", "split", "fetch")  # these hold a site's id
+SITE_FIELDS = ("site", "around", "scheduler", "seeded_at", "split", "fetch", "walk")  # these hold a site's id
+BY_HAND = "by hand"  # the `type` of the optimizer that stands for updates written without one
 HASH_WIDTH = 16  # hex digits of one tensor's fingerprint, in a step's joined fingerprints
 
 
@@ -88,6 +91,8 @@ class Call:
     handling: str = ""  # the exception that was being handled
     threaded: bool = False
     loop: str = ""  # where it stands to the training loop: inner, outer, branch or after
+    key: str = ""  # of the dict or set that the caller is walking
+    walk: Site = ()  # the line of that loop
 
 
 def split_hashes(joined: str) -> list[str]:

@@ -1,6 +1,7 @@
 """One process's journal, parsed as it grows."""
 
 import json
+from bisect import bisect
 from collections import defaultdict
 from dataclasses import fields
 from typing import Any
@@ -41,6 +42,8 @@ class Process:
 
     def add(self, kind: str, **values: Any) -> None:
         """Append what the supervisor knows and the process could not write, such as its exit status."""
+        if kind == "exit" and self._unfinished:
+            values["torn"] = True  # its journal ends in the middle of a line
         self._read_lines(json.dumps({"e": kind, **values}).encode())
 
     def _read_lines(self, whole: bytes) -> None:
@@ -90,7 +93,7 @@ class Process:
 
     def step_of(self, call_index: int) -> int:
         """The optimizer step, counted from 1, that was under way at a call."""
-        return 1 + sum(step["at"] <= call_index for step in self.events["step"])
+        return 1 + bisect(self.events["step"], call_index, key=lambda step: step["at"])
 
     def locate(self, site: Site, depth: int = 1) -> list[Location]:
         """The innermost frames of a site, as the locations of a finding."""
@@ -109,6 +112,12 @@ class Process:
         return dict(self.last("flags").get("values", {}))
 
     @property
+    def is_cut(self) -> bool:
+        """Whether the process outlived its journal, as it does on a full disk."""
+        exited = self.last("exit")
+        return not self.last("end") and (exited.get("code") == 0 or bool(exited.get("torn")))
+
+    @property
     def state(self) -> str:
         """running, finished, failed, step-limit (parked by us) or stopped (ended by us)."""
         end, exited = self.last("end"), self.last("exit")
@@ -119,8 +128,10 @@ class Process:
             return "failed" if end["how"] == "raised" or end.get("code") else "finished"
         if exited.get("by_us"):
             return "stopped"
+        if self.is_cut and not exited.get("code"):
+            return "finished"
         if exited:
-            return "finished" if exited.get("code") == 0 else "failed"
+            return "failed"
         return "running"
 
 

@@ -2,7 +2,12 @@
 
 from typing import NamedTuple
 
+from ..diagnosis import sharding
+from ..diagnosis.drift import NOT_JUDGED
+from ..diagnosis.epochs import epochs_of
+from ..diagnosis.likeness import likeness
 from ..diagnosis.single_run import is_idle
+from ..diagnosis.wholeness import unrecorded_ranks
 from ..records.finding import Finding, count, errors_in
 from ..records.recording import Recording
 from .text import steps_taken
@@ -16,17 +21,29 @@ class Row(NamedTuple):
     detail: str
 
 
+def _why_nothing_passes(repeats: list[Recording]) -> str:
+    if any(run.info["outcome"] not in ("finished", "step-limit", "recorded") for run in repeats):
+        return "a run did not finish"
+    if is_idle(repeats[0]):
+        return "no rank was started"
+    if repeats[0].info.get("watch") == "off":
+        return "nothing was watched"
+    if any(map(unrecorded_ranks, repeats)):
+        return "the record of a run is not whole"
+    return ""
+
+
 def checklist(repeats: list[Recording], findings: list[Finding], epochs: int) -> list[Row]:
     first = repeats[0]
-    whole = all(run.info["outcome"] in ("finished", "step-limit") for run in repeats)
-    broken = "" if whole else "a run did not finish"
-    broken = broken or "no rank was started" * is_idle(first)
-    alone = "there is only one rank" * (first.world_size < 2)
+    broken = _why_nothing_passes(repeats)
+    alone = "there is only one rank" if first.world_size < 2 else ""
+    unhashed = "only collectives were watched" if first.info.get("watch") == "collectives" else ""
     steps = steps_taken(first)
     calls = max((len(process.calls) for process in first.ranks.values()), default=0)
-    batches = max((len(process.events["batch"]) for process in first.ranks.values()), default=0)
-    unloaded = "no DataLoader fed a training step" * (not (batches and steps))
-    once = "the job ran only once" * (len(repeats) < 2)
+    data = sharding.evidence(first.ranks)
+    loaded = any(epoch.trained for process in first.ranks.values() for epoch in epochs_of(process))
+    unloaded = "" if loaded else "no DataLoader fed a training step"
+    uncompared = likeness(first, repeats[1]).doubt if repeats[1:] else "the job ran only once"
 
     def noted(kind: str, *words: str) -> str:
         notes = (f.headline for f in findings if f.kind == kind and f.severity == "note")
@@ -46,10 +63,11 @@ def checklist(repeats: list[Recording], findings: list[Finding], epochs: int) ->
             ("replica-drift",),
             f"after each of {count(steps, 'step')}",
             alone,
-            "no optimizer step was seen" * (not steps),
-            noted("not-checked", "replica", "sharded"),
+            unhashed,
+            "" if steps else "no optimizer step was seen",
+            noted("not-checked", NOT_JUDGED),
         ),
-        row("Ranks train on different samples", ("data-overlap",), count(batches, "batch"), unloaded, alone),
+        row("Ranks train on different samples", ("data-overlap",), data.seen, alone, unhashed, data.obstacle),
         row(
             "No shuffle repeats its order",
             ("stale-shuffle",),
@@ -61,7 +79,7 @@ def checklist(repeats: list[Recording], findings: list[Finding], epochs: int) ->
             "Runs repeat bit for bit",
             RUNS_DIFFER,
             count(len(repeats), "run"),
-            once,
+            uncompared,
             noted("runs-differ"),
         ),
     ]

@@ -1,6 +1,7 @@
 """A finished run, comparison or check as a notebook shows it: a verdict, the findings and one figure."""
 
-from ..diagnosis.differences import Difference
+from ..diagnosis.two_runs import Contrast
+from ..diagnosis.wholeness import is_whole
 from ..records.finding import Finding, errors_in
 from ..records.recording import Recording
 from . import curves, maps, markup, text
@@ -8,9 +9,7 @@ from .checklist import RUNS_DIFFER
 
 
 def tone_of(recording: Recording, findings: list[Finding]) -> str:
-    whole = (
-        recording.info.get("outcome") in ("finished", "step-limit") and recording.info.get("watch") != "off"
-    )
+    whole = recording.info.get("outcome") in ("finished", "step-limit") and is_whole(recording)
     return "faulty" if errors_in(findings) else "ok" if whole else "inconclusive"
 
 
@@ -21,14 +20,14 @@ def run_html(recording: Recording, findings: list[Finding]) -> str:
     return markup.render("result", findings, tone, headline, text.placement_of(recording), figure)
 
 
-def comparison_html(
-    a: Recording, b: Recording, difference: Difference | None, findings: list[Finding]
-) -> str:
+def comparison_html(a: Recording, b: Recording, found: Contrast, findings: list[Finding]) -> str:
+    difference, compared = found.difference, text.what_was_compared(found)
     if difference is None:
-        return markup.render("result", findings, "ok", text.comparison_verdict(None))
+        tone = "ok" if found.identical else "inconclusive"
+        return markup.render("result", findings, tone, text.comparison_verdict(found), compared)
     trained = text.steps_taken(a) and text.steps_taken(b)
     figure = maps.between_runs(a, b, difference) if trained else curves.overlaid({"a": [a], "b": [b]})
-    return markup.render("result", findings, "differs", "the runs differ", figure=figure)
+    return markup.render("result", findings, "differs", "the runs differ", compared, figure)
 
 
 def check_html(verdict: str, summary: str, findings: list[Finding], repeats: list[Recording]) -> str:

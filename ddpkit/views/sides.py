@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from ..diagnosis.differences import Difference, first_difference
-from ..diagnosis.two_runs import contrast, findings_for
+from ..diagnosis.differences import Difference
+from ..diagnosis.likeness import likeness
+from ..diagnosis.two_runs import contrast, difference_in, findings_for
 from ..records.finding import Finding, count, errors_in
 from ..records.recording import Recording
 from . import curves, maps, markup, status, text
@@ -54,8 +55,11 @@ def judge(a: Side, b: Side) -> Verdict:
     # Runs that were set up to differ are not at fault for it; only a cause of another kind is news.
     findings = [finding for finding in findings_for(*pair, found) if finding.kind != "runs-differ"]
     difference = found.difference
+    if found.identical:
+        compared = f"Compared: {', '.join(found.likeness.compared)}."
+        return Verdict("ok", "A and B are bit-identical", compared, findings)
     if difference is None:
-        return Verdict("ok", "A and B are bit-identical", findings=findings)
+        return Verdict("inconclusive", "A and B could not be compared", findings=findings)
     detail = f"The first difference is {difference}"
     detail += f", at {difference.location}" if difference.location else ""
     detail += f"; the values differ {difference.size}" if difference.size else ""
@@ -67,9 +71,11 @@ def repeatability(side: Side) -> tuple[str, str] | None:
     runs = side.finished
     if len(runs) < 2:
         return None
-    differences = (first_difference(runs[0], other) for other in runs[1:])
+    differences = (difference_in(runs[0], other) for other in runs[1:])
     if difference := next(filter(None, differences), None):
         return "differs", f"{side.name} does not repeat itself: its {len(runs)} runs differ {difference}"
+    if doubt := next(filter(None, (likeness(runs[0], other).doubt for other in runs[1:])), ""):
+        return "inconclusive", f"The runs of {side.name} could not be compared: {doubt}"
     return "ok", f"{side.name} repeats itself: {count(len(runs), 'run')} are bit-identical"
 
 
@@ -122,7 +128,7 @@ def tab_html(tab: str, sides: Sequence[Side], verdict: Verdict) -> str:
         return curves_html(sides) or _remark("Nothing was logged. Call ddpkit.log(loss=loss) in the job.")
     if tab == "Differences":
         if verdict.tone not in ("ok", "differs"):
-            return _remark("Both sides must finish before they can be compared.")
+            return _remark("Both sides must finish, and record something, before they can be compared.")
         return markup.render("picture", maps.between_runs(ran[0][1], ran[1][1], verdict.difference))
     if tab == "Output":
         printed = [(side, status.printed_lines(run, LINES_OF_OUTPUT)) for side, run in ran]

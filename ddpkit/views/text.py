@@ -1,6 +1,7 @@
 """Plain-text summaries, for terminals and as a notebook's fallback. The HTML uses the same words."""
 
-from ..diagnosis.differences import Difference
+from ..diagnosis.two_runs import Contrast
+from ..diagnosis.wholeness import cut_ranks
 from ..records.finding import Finding, count, errors_in
 from ..records.printable import printable
 from ..records.recording import Recording
@@ -42,6 +43,8 @@ def run_verdict(recording: Recording, findings: list[Finding]) -> str:
     """What was found and in how much, or why that says little."""
     if unwatched := UNWATCHED.get(recording.info.get("watch", "")):
         return f"{tally(findings) or 'no finding'}; {unwatched}"
+    if cut_ranks(recording):
+        return f"{tally(findings)}; the record is not whole"
     calls = max((len(process.calls) for process in recording.ranks.values()), default=0)
     steps = f"{count(steps_taken(recording), 'optimizer step')} and " * bool(steps_taken(recording))
     return f"{tally(findings) or 'no fault found'} in {steps}{count(calls, 'distributed call')}"
@@ -51,11 +54,24 @@ def run_summary(recording: Recording, findings: list[Finding]) -> str:
     return "\n".join([run_title(recording), *map(str, findings)])
 
 
-def comparison_verdict(difference: Difference | None) -> str:
-    return printable(f"the runs differ {difference}") if difference else "the runs are bit-identical"
+def comparison_verdict(found: Contrast) -> str:
+    if found.difference:
+        return printable(f"the runs differ {found.difference}")
+    if found.identical:
+        return "the runs are bit-identical"
+    return (
+        "the runs agree as far as they can be compared" if found.likeness.compared else "nothing was compared"
+    )
 
 
-def comparison_summary(difference: Difference | None, findings: list[Finding]) -> str:
-    verdict = comparison_verdict(difference)
+def what_was_compared(found: Contrast) -> str:
+    compared = found.likeness.compared
+    return f"compared: {', '.join(compared)}" if compared else ""
+
+
+def comparison_summary(found: Contrast, findings: list[Finding]) -> str:
+    verdict = comparison_verdict(found)
     said = any(finding.headline == verdict for finding in findings)
-    return "\n".join([verdict] * (not said) + [*map(str, findings)])
+    lines = [] if said else [verdict]
+    lines += [*map(str, findings), what_was_compared(found)]
+    return "\n".join(filter(None, lines))
