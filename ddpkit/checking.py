@@ -1,22 +1,29 @@
 """`check`: run a job, diagnose it, run it again, and find out why if the runs differ."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
 from typing import Any
 
 from .diagnosis import single_run, two_runs
-from .experiments.laboratory import Laboratory
-from .experiments.remedy import Inquiry, difference_in, differing_pair
+from .experiments.laboratory import Laboratory, is_whole
+from .experiments.remedy import Inquiry
+from .experiments.repeat import differing_pair, repeat
+from .experiments.shorten import Shortened, reach_the_end
+from .launching.guarding.guard import guarded
 from .launching.job import Job, one_of, whole_number
-from .launching.supervisor import run_job
-from .launching.targets import function_job, script_job
+from .launching.mistakes import refuse_if_mistyped
+from .launching.targets import function_job, job_for
 from .records.finding import Finding, errors_in
+from .records.kinds import accepted, named_kinds
 from .run import Run
 from .verdicts import REHEARSAL_LIMITS, Report
 from .views.live import CheckView, check_view
 
 DEFAULT_STEPS = 200
-Target = Callable[..., Any] | str | os.PathLike[str]
+REHEARSED_GPUS = 2  # where the job does not say how many it wants
+Target = Callable[..., Any] | str | os.PathLike[str] | Sequence[str]
 
 
 def check(
@@ -25,87 +32,126 @@ def check(
     repeats: int = 2,
     steps: int = DEFAULT_STEPS,
     on_cpu: bool = False,
+    in_place: bool = False,
+    verbose: bool = False,
+    ignore: str | Sequence[str] = (),
     **launch_options: Any,
 ) -> Report:
-    """Say why a function or a script hangs, drifts or will not reproduce.
+    """Say why a function, a script or a launch command hangs, drifts or will not reproduce.
 
-    The job runs `repeats` times, and more often if those runs differ, side effects and all. Each run
-    ends after `steps` optimizer steps (0 for no limit). A script starts as under torchrun when
-    `world_size` is given, and as under python when not; `args` is its command line.
+    The job runs `repeats` times, and more often if those runs differ. Each run ends after `steps`
+    optimizer steps (0 for no limit), and the files that it changed are put back unless `in_place` is set.
+    A script starts as under torchrun when `world_size` is given, and as under python when not; `args` is
+    its command line. A command is a list of words, such as ["bash", "train.sh"].
     """
-    job = prepare(target, repeats, steps, on_cpu, launch_options)
-    with check_view() as view:
-        return investigate(job, repeats, view)
+    options = Options(repeats, steps, on_cpu, in_place, verbose, ignore)
+    job = prepare(target, options, launch_options)
+    with check_view(verbose) as view:
+        return investigate(job, options, view)
 
 
-def prepare(target: Target, repeats: int, steps: int, on_cpu: bool, options: dict[str, Any]) -> Job:
-    whole_number("repeats", repeats, 1)
-    one_of("on_cpu", on_cpu, (False, True))
-    if isinstance(target, str | os.PathLike):
-        job = script_job(target, options)
+@dataclass
+class Options:
+    """What `check` takes beyond `launch`'s options."""
+
+    repeats: int = 2
+    steps: int = DEFAULT_STEPS
+    on_cpu: bool = False
+    in_place: bool = False
+    verbose: bool = False
+    ignore: str | Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        self.repeats = whole_number("repeats", self.repeats, 1)
+        self.steps = whole_number("steps", self.steps, 0)
+        for name in ("on_cpu", "in_place", "verbose"):
+            one_of(name, getattr(self, name), (False, True))
+        self.ignore = named_kinds(self.ignore)
+
+
+def prepare(target: Target, options: Options, launch_options: dict[str, Any]) -> Job:
+    if isinstance(target, str | os.PathLike | Sequence):
+        job = job_for(target, launch_options)
+    elif options.on_cpu:
+        job = function_job(target, {**launch_options, "device": "cpu", "backend": "gloo"})
     else:
-        job = function_job(target, {**options, "device": "cpu", "backend": "gloo"} if on_cpu else options)
-    job.settings.steps = whole_number("steps", steps, 0)
+        job = function_job(target, launch_options)
+    job.settings.steps = options.steps
     job.settings.survey = job.settings.watches("steps")
-    job.settings.rehearsed_gpus = (job.world_size or 2) if on_cpu else 0
+    if options.on_cpu:
+        job.settings.rehearsed_gpus = job.world_size or job.ranks_asked_for or REHEARSED_GPUS
     return job
 
 
-def investigate(job: Job, repeats: int, view: CheckView) -> Report:
-    def start(variant: Job, purpose: str) -> Run:
-        view.begin(f"run {len(laboratory.runs) + 1}{purpose and ', ' + purpose}")
-        run = Run(run_job(variant, view.update))
-        if run.outcome == "interrupted":
-            view.interrupted(run.findings)
-            raise KeyboardInterrupt
-        return run
-
-    if repeats > 1:
+def investigate(job: Job, options: Options, view: CheckView) -> Report:
+    if options.in_place and options.repeats > 1:
         view.say(
-            f"{job.info['target']} will run {repeats} times, and more if the runs differ, "
-            "with all its side effects, "
-            "such as checkpoints. To run it once, pass --repeats 1 (repeats=1 in Python)."
+            f"{job.info['target']} will run {options.repeats} times, and more if the runs differ, with all "
+            "its side effects, such as checkpoints. To run it once, pass --repeats 1 (repeats=1 in Python)."
         )
-    laboratory = Laboratory(job, start)
-    for _ in range(repeats):
-        run = laboratory.run(compared_with=laboratory.runs)
-        if run.outcome not in ("finished", "step-limit") or not run._recording.ranks:
-            return _report(laboratory, run, [], "a run did not finish" if run._recording.ranks else "")
-    if repeats == 1:
-        return _report(laboratory, run, [], "the job ran only once")
-    recordings = [run._recording for run in laboratory.runs]
-    pair = differing_pair(recordings)
-    difference = pair and difference_in(*pair)
-    if not pair or not difference:
-        return _report(laboratory, laboratory.runs[0], two_runs.gaps(*recordings[:2]), "")
-    inquiry = Inquiry(laboratory, pair, difference, repeats)
-    causes = inquiry.findings()
-    report = _report(laboratory, laboratory.runs[0], causes, "", compared=repeats)
-    if inquiry.pair is None:
-        _fold_consequences(report, causes[0], Run(inquiry.agreeing[0]))
-    elif report.ok and inquiry.resumed:
-        report.verdict = "inconclusive"
+    with nullcontext() if options.in_place else guarded(view.say) as guard:
+        laboratory = Laboratory(job, view, guard)
+        repeats = repeat(laboratory, options.repeats)
+        refuse_if_mistyped(job, repeats[0]._recording)
+        findings = _findings_of(repeats)
+        comparable = _compare(laboratory, repeats, findings)
+        shortened = Shortened(needed=False)
+        may_run_again = options.repeats > 1 or not options.in_place
+        if may_run_again and is_whole(repeats[-1]):
+            shortened = reach_the_end(laboratory, repeats[0])
+        findings += shortened.findings
+    telling = repeats[0] if is_whole(repeats[-1]) else repeats[-1]
+    if telling._recording.info["rehearsal"]:
+        findings.append(Finding("not-checked", "note", REHEARSAL_LIMITS))
+    findings = [accepted(finding, options.ignore) for finding in findings]
+    findings.sort(key=lambda finding: finding.severity != "error")
+    verdict = single_run.verdict(telling._recording, findings)
+    if verdict == "ok" and not comparable:
+        verdict = "inconclusive"
+    coverage = {**single_run.coverage(telling._recording), "runs": len(repeats)}
+    if shortened.epochs:
+        coverage["shortened_epochs"] = shortened.epochs
+    report = Report(verdict, findings, laboratory.runs, coverage)
+    report._why_no_epoch_ended = shortened.reason
+    if guard:
+        report.files = guard.changes
     return report
 
 
-def _report(
-    laboratory: Laboratory, run: Run, more: list[Finding], unrepeated: str, compared: int = 0
-) -> Report:
-    recording = run._recording
-    findings = [*run.findings, *more]
-    if unrepeated and not errors_in(findings):
-        findings.append(Finding("not-checked", "note", f"reproducibility was not checked: {unrepeated}"))
-    if recording.info["rehearsal"]:
-        findings.append(Finding("not-checked", "note", REHEARSAL_LIMITS))
-    findings.sort(key=lambda finding: finding.severity != "error")
-    coverage = {**single_run.coverage(recording), "runs": compared or len(laboratory.runs)}
-    return Report(single_run.verdict(recording, findings), findings, laboratory.runs, coverage)
+def _findings_of(repeats: list[Run]) -> list[Finding]:
+    """The first run's, and any kind that only a later run showed."""
+    findings = list(repeats[0].findings)
+    for run in repeats[1:]:
+        known = {(finding.kind, finding.severity) for finding in findings}
+        findings += [finding for finding in run.findings if (finding.kind, finding.severity) not in known]
+    return findings
 
 
-def _fold_consequences(report: Report, cause: Finding, remedied: Run) -> None:
+def _compare(laboratory: Laboratory, repeats: list[Run], findings: list[Finding]) -> bool:
+    """Add what the repeats show together. Return False if they differ and could not be expected to agree."""
+    if len(repeats) < 2 or not is_whole(repeats[-1]):
+        if repeats[-1]._recording.ranks and not errors_in(findings):
+            reason = "the job ran only once" if is_whole(repeats[-1]) else "a run did not finish"
+            findings.append(Finding("not-checked", "note", f"reproducibility was not checked: {reason}"))
+        return True
+    recordings = [run._recording for run in repeats]
+    pair = differing_pair(recordings)
+    difference = pair and two_runs.difference_in(*pair)
+    if not pair or not difference:
+        findings += two_runs.gaps(*recordings[:2])
+        return True
+    inquiry = Inquiry(laboratory, pair, difference, len(repeats))
+    causes = inquiry.findings()
+    if inquiry.pair is None and errors_in(causes):
+        _fold_consequences(findings, causes[0], Run(inquiry.agreeing[0]))
+    findings += causes
+    return not inquiry.resumed
+
+
+def _fold_consequences(findings: list[Finding], cause: Finding, remedied: Run) -> None:
     """An error that vanished with the remedy, such as a split drawn anew, is part of that cause."""
     remaining = {finding.kind for finding in remedied.findings}
-    for finding in errors_in(report.runs[0].findings):
+    for finding in errors_in(findings):
         if finding.kind not in remaining:
-            report.findings.remove(finding)
+            findings.remove(finding)
             cause.notes.append(f"as a result, {finding.headline}")

@@ -13,11 +13,15 @@ from typing import Any
 from .course.executing import need_lab_extra, own_kernel
 from .course.files import NOTEBOOKS
 from .course.parameters import list_of, whole
+from .launching.guarding.guard import recover
 from .launching.job import MOST_RANKS
 from .records.errors import BadInput
+from .records.files import FileChanges
 from .records.printable import printable
 from .reporting import Plan
 from .verdicts import EXIT_STATUS
+
+SAME_AS_CHECK = ("args", "repeats", "steps", "timeout", "on_cpu", "cold", "in_place", "verbose", "ignore")
 
 
 def plan_from(options: argparse.Namespace) -> Plan:
@@ -30,14 +34,12 @@ def plan_from(options: argparse.Namespace) -> Plan:
         except ValueError as expected:
             raise BadInput(f"--world-sizes must be {expected}, not {options.world_sizes!r}") from None
     return Plan(
-        script=f"-m {options.script}" if options.module else options.script,
+        script=options.script,
         world_sizes=sizes,
         save=options.save and str(options.save),
         html_file=None,
         json_file=options.json and str(options.json),
-        **{
-            name: getattr(options, name) for name in ("args", "repeats", "steps", "timeout", "on_cpu", "cold")
-        },
+        **{name: getattr(options, name) for name in SAME_AS_CHECK},
     )
 
 
@@ -48,22 +50,31 @@ def write_report(plan: Plan, html_file: Path) -> int:
     notebook, json_file = _beside(html_file, ".ipynb"), Path(plan.json_file or _beside(html_file, ".json"))
     plan = dataclasses.replace(plan, html_file=str(html_file), json_file=str(json_file))
     sizes = len(plan.jobs())
-    if plan.repeats * sizes > 1:
+    if plan.in_place and plan.repeats * sizes > 1:
         warning = (
             f"{plan.script} will run {plan.repeats * sizes} times, and more if the runs differ, with all its "
             "side effects, such as checkpoints. To run it once for each world size, pass --repeats 1."
         )
         print(printable(warning), file=sys.stderr)
-    if failure := _execute(dataclasses.asdict(plan), notebook):
+    _put_files_back()
+    try:
+        failure = _execute(dataclasses.asdict(plan), notebook)
+    finally:
+        _put_files_back()  # an interrupt ends the kernel, perhaps before it has done so itself
+    if failure:
         print(printable(f"ddpkit: no report was written: {failure}; see {notebook}"), file=sys.stderr)
         return EXIT_STATUS["inconclusive"]
     written = json.loads(json_file.read_bytes())
     for checked in written["world_sizes"]:
         for finding in checked["findings"]:
             print(printable(f"{finding['severity']}[{finding['kind']}]: {finding['headline']}"))
-        print(checked["summary"])
+        print(printable("\n".join([*FileChanges(**checked["files"]).lines(), checked["summary"]])))
     print(f"wrote {html_file}, {json_file} and {notebook}")
     return EXIT_STATUS[written["verdict"]]
+
+
+def _put_files_back() -> None:
+    recover(Path.cwd().resolve(), lambda message: print(printable(message), file=sys.stderr))
 
 
 def _beside(html_file: Path, suffix: str) -> Path:
@@ -94,6 +105,7 @@ def _execute(parameters: dict[str, Any], executed: Path) -> str:
     def verbatim(path: Path) -> str:  # papermill fills in {names} in its paths
         return str(path.absolute()).replace("{", "{{").replace("}", "}}")
 
+    verbose = parameters["verbose"]
     logging.getLogger("papermill").setLevel(logging.ERROR)
     try:
         with own_kernel() as manager:
@@ -105,9 +117,13 @@ def _execute(parameters: dict[str, Any], executed: Path) -> str:
                 kernel_manager_class=manager,
                 extra_arguments=["--log-level=CRITICAL"],  # or an interrupt brings a traceback of its own
                 start_timeout=600,
-                progress_bar={"desc": "report", "leave": False},
+                progress_bar=False if verbose else {"desc": "report", "leave": False},
+                stdout_file=sys.stdout if verbose else None,
+                log_output=verbose,
             )
     except papermill.PapermillExecutionError as error:
+        if error.ename == BadInput.__name__:
+            raise BadInput(error.evalue) from None
         return f"{error.ename}: {error.evalue}"
     except RuntimeError as error:
         return f"the notebook's kernel did not start, or was ended ({error})"

@@ -6,21 +6,19 @@ notebooks/report.ipynb calls this, and `ddpkit report` runs that notebook (see e
 import json
 import shlex
 import subprocess
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from .checking import investigate, prepare
+from .checking import Options, investigate, prepare
 from .launching.job import Job
-from .launching.targets import script_task
 from .records import store
-from .records.errors import BadInput
+from .records.errors import BadInput, writing
 from .verdicts import Report, check_writable
 from .views import page
-from .views.checklist import checklist
 from .views.live import check_view
 
 WORST_FIRST = ("faulty", "inconclusive", "ok")
@@ -41,11 +39,16 @@ class Plan:
     save: str | None
     html_file: str | None
     json_file: str | None
+    in_place: bool = False
+    verbose: bool = False
+    ignore: list[str] = field(default_factory=list)
+
+    @property
+    def options(self) -> Options:
+        return Options(self.repeats, self.steps, self.on_cpu, self.in_place, self.verbose, self.ignore)
 
     def jobs(self) -> list[Job]:
         """A job for each world size. Whatever would be refused later is refused here, before any runs."""
-        for file in (self.html_file, self.json_file):
-            check_writable(Path(file) if file else None, self.script)
         if (
             self.html_file
             and self.json_file
@@ -54,10 +57,9 @@ class Plan:
             raise BadInput(f"the page and the JSON cannot both be written to {self.html_file}")
         options = {"args": self.args, "timeout": self.timeout, "cold": self.cold}
         sizes: list[int | None] = [*dict.fromkeys(self.world_sizes)] if self.world_sizes else [None]
-        jobs = [
-            prepare(self.script, self.repeats, self.steps, self.on_cpu, {**options, "world_size": size})
-            for size in sizes
-        ]
+        jobs = [prepare(self.script, self.options, {**options, "world_size": size}) for size in sizes]
+        for file in (self.html_file, self.json_file):
+            check_writable(Path(file) if file else None, jobs[0].script)
         for folder in filter(None, map(self.folder_for, jobs)):
             store.numbered_runs(folder)
         return jobs
@@ -73,8 +75,13 @@ class Plan:
         words += ["--repeats", str(self.repeats), "--steps", str(self.steps)]
         words += ["--timeout", f"{self.timeout:g}"] if self.timeout else []
         words += ["--on-cpu"] * self.on_cpu + ["--cold"] * self.cold
-        target = self.script.split(maxsplit=1) if self.script.startswith("-m ") else [self.script]
-        return shlex.join([*words, *target, *self.args])
+        words += ["--in-place"] if self.in_place else []
+        for kind in self.ignore:
+            words += ["--ignore", kind]
+        job = self.jobs()[0]
+        if job.is_command and not self.script.startswith("-m "):
+            words.append("--")
+        return shlex.join([*words, *job.typed])
 
 
 class Evidence:
@@ -84,18 +91,19 @@ class Evidence:
         jobs = plan.jobs()
         self.plan = plan
         self.source = {
-            "script": plan.script,
+            "script": str(jobs[0].script or plan.script) if jobs[0].is_command else plan.script,
             "sha256": jobs[0].info["sha256"],
-            "git commit": _commit_of(script_task(plan.script, [])[1]),
+            "git commit": _commit_of(jobs[0].script) if jobs[0].script else None,
             "checked": f"{datetime.now(UTC):%Y-%m-%d %H:%M} UTC",
             "ddpkit": version("ddpkit"),
         }
         self.reports: list[Report] = []
         for job in jobs:
-            with check_view() as view:
-                self.reports.append(investigate(job, plan.repeats, view))
+            with check_view(plan.verbose) as view:
+                self.reports.append(investigate(job, plan.options, view))
             if folder := plan.folder_for(job):
-                self.reports[-1].save_runs(folder)
+                with writing(folder):
+                    self.reports[-1].save_runs(folder)
         self._worst = min(self.reports, key=lambda report: WORST_FIRST.index(report.verdict))
         self._sections = [_section(report) for report in self.reports]
 
@@ -105,10 +113,7 @@ class Evidence:
 
     def to_dict(self) -> dict[str, Any]:
         """`check`'s JSON for the world size that fared worst, with each one's under `world_sizes`."""
-        each = [
-            {**report.to_dict(), "summary": report.summary, "checks": [row._asdict() for row in section.rows]}
-            for report, section in zip(self.reports, self._sections)
-        ]
+        each = [{**report.to_dict(), "summary": report.summary} for report in self.reports]
         return {
             **self._worst.to_dict(),
             "command": self.plan.command,
@@ -120,11 +125,12 @@ class Evidence:
         """Write the files that the plan names."""
         if self.plan.html_file:
             whole = page.page(f"{self.verdict}: {self.plan.script}", self._body)
-            Path(self.plan.html_file).write_text(whole, encoding="utf-8")
+            with writing(self.plan.html_file):
+                Path(self.plan.html_file).write_text(whole, encoding="utf-8")
         if self.plan.json_file:
-            Path(self.plan.json_file).write_text(
-                json.dumps(self.to_dict(), indent=2) + "\n", encoding="utf-8"
-            )
+            text = json.dumps(self.to_dict(), indent=2) + "\n"
+            with writing(self.plan.json_file):
+                Path(self.plan.json_file).write_text(text, encoding="utf-8")
 
     @cached_property
     def _body(self) -> str:
@@ -139,9 +145,9 @@ class Evidence:
 
 def _section(report: Report) -> page.Section:
     repeats = [run._recording for run in report.runs[: report.coverage["runs"]]]
-    # An error that the report has folded into its cause still fails its own row.
-    rows = checklist(repeats, report.findings + report.runs[0].findings, report.coverage["epochs"])
-    return page.Section(report.verdict, report.summary, rows, report.findings, repeats)
+    return page.Section(
+        report.verdict, report.summary, report.rows, report.findings, repeats, report.files.lines()
+    )
 
 
 def _commit_of(script: Path) -> str | None:

@@ -9,6 +9,7 @@ from .diagnosis.single_run import diagnose
 from .records import store
 from .records.errors import BadRecord
 from .records.finding import Finding
+from .records.kinds import accepted
 from .records.recording import Recording
 from .views import notebook, text
 
@@ -25,7 +26,9 @@ class Run:
 
     def __init__(self, recording: Recording, findings: list[Finding] | None = None) -> None:
         self._recording = recording
-        self.findings: list[Finding] = diagnose(recording) if findings is None else findings
+        if findings is None:
+            findings = [accepted(finding) for finding in diagnose(recording)]
+        self.findings: list[Finding] = findings
 
     @property
     def results(self) -> list[Any]:

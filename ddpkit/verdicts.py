@@ -1,19 +1,31 @@
 """The outcome of a check or a diagnosis, as Python, JSON and an exit status."""
 
 import os
-import shutil
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 from .records import store
 from .records.errors import BadInput
+from .records.files import FileChanges
 from .records.finding import Finding, count, errors_in
+from .records.printable import printable
 from .run import Run
+from .views.checklist import Row, checklist
 
 JSON_FORMAT = 1
 EXIT_STATUS = {"ok": 0, "faulty": 1, "inconclusive": 3}
 BAD_USAGE = 2
+CHECK_NAMES = {
+    "No rank fails": "ranks",
+    "Collectives pair up": "collectives",
+    "Replicas hold the same weights": "replicas",
+    "Ranks train on different samples": "data",
+    "No shuffle repeats its order": "shuffle",
+    "Runs repeat bit for bit": "repeat",
+    "Runs repeat on a GPU": "gpu",
+    "An epoch's end is reached": "epoch",
+}
 REHEARSAL_LIMITS = (
     "this was a rehearsal on the CPU: it cannot show CUDA's atomics and kernels, NCCL's own faults, "
     "GPU memory, or tensors on the wrong device"
@@ -28,6 +40,27 @@ class Report:
     findings: list[Finding]
     runs: list[Run]
     coverage: dict[str, Any]
+    files: FileChanges = field(default_factory=FileChanges)
+    _why_no_epoch_ended: str = ""
+
+    @property
+    def rows(self) -> list[Row]:
+        repeats = [run._recording for run in self.runs[: self.coverage["runs"]]]
+        # An error that has been folded into its cause still fails its own row.
+        folded = [f for f in self.runs[0].findings if f.kind not in {kept.kind for kept in self.findings}]
+        rows = checklist(repeats, self.findings + folded, self.coverage["epochs"])
+        return [*rows, self._epoch_row()]
+
+    def _epoch_row(self) -> Row:
+        question = "An epoch's end is reached"
+        if self.coverage["reached_end"]:
+            return Row(question, "passed", "the job ran to its end")
+        if self.coverage["epochs"]:
+            return Row(question, "passed", count(self.coverage["epochs"], "epoch"))
+        if self.coverage.get("shortened_epochs"):
+            return Row(question, "passed", count(self.coverage["shortened_epochs"], "shortened epoch"))
+        reason = f": {self._why_no_epoch_ended}" if self._why_no_epoch_ended else ""
+        return Row(question, "not checked", f"no epoch's end was reached{reason}")
 
     @property
     def ok(self) -> bool:
@@ -42,7 +75,12 @@ class Report:
             self.verdict, "no verdict from"
         )
         parts = [count(recording.world_size, "rank"), count(covered["steps"], "step")]
-        parts.append(count(covered["epochs"], "epoch") if covered["epochs"] else "no epoch ended")
+        if covered["epochs"]:
+            parts.append(count(covered["epochs"], "epoch"))
+        elif covered.get("shortened_epochs"):
+            parts.append(count(covered["shortened_epochs"], "shortened epoch") + " in a further run")
+        else:
+            parts.append("no epoch ended")
         stopped = (
             "stopped at the step limit" if self.runs[0].outcome == "step-limit" else "did not reach the end"
         )
@@ -58,7 +96,9 @@ class Report:
             "format": JSON_FORMAT,
             "verdict": self.verdict,
             "findings": [finding.to_dict() for finding in self.findings],
+            "checks": [{"name": CHECK_NAMES[row.check], **row._asdict()} for row in self.rows],
             "coverage": self.coverage,
+            "files": asdict(self.files),
             "rehearsal": bool(recording.info.get("rehearsal")),
             "environment": {
                 **recording.environment,
@@ -70,14 +110,11 @@ class Report:
 
     def save_runs(self, folder: Path) -> None:
         """Save them as 1, 2, ..., in place of those that an earlier check saved there."""
-        earlier = store.numbered_runs(folder)
-        for number, run in enumerate(self.runs, 1):
-            run.save(folder / str(number))
-        for stale in (path for path in earlier if int(path.name) > len(self.runs)):
-            shutil.rmtree(stale)
+        store.save_numbered([(run._recording, run.findings) for run in self.runs], folder)
 
     def __repr__(self) -> str:
-        return "\n\n".join([*map(str, self.findings), self.summary])
+        closing = printable("\n".join([*self.files.lines(), self.summary]))
+        return "\n\n".join([*map(str, self.findings), closing])
 
     def _repr_html_(self) -> str:
         from .views.results import check_html
@@ -86,12 +123,12 @@ class Report:
         return check_html(self.verdict, self.summary, self.findings, repeats)
 
 
-def check_writable(file: Path | None, script: str = "") -> None:
+def check_writable(file: Path | None, script: Path | None = None) -> None:
     """Refuse before the job runs, so that its result is not lost afterwards."""
     if file is None:
         return
     if file.is_dir() or not file.parent.is_dir() or not os.access(file.parent, os.W_OK):
         reason = "it is a folder" if file.is_dir() else "its folder is missing or read-only"
         raise BadInput(f"cannot write {file}: {reason}")
-    if file.suffix == ".py" or file.resolve() == Path(script).resolve():
+    if file.suffix == ".py" or (script and file.resolve() == script.resolve()):
         raise BadInput(f"will not write over the script {file}; name a file for the output")

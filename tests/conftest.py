@@ -7,6 +7,8 @@ import pytest
 import support
 import torch
 
+from ddpkit import cli
+
 
 def pytest_configure(config):
     """Start with an empty compiler cache: Inductor reuses code made for another CPU, and it segfaults."""
@@ -41,3 +43,14 @@ def functions_travel_as_from_a_cell(request):
     """Ranks get a test module's functions by value, so they need not import it."""
     for module in (request.module, support):
         cloudpickle.register_pickle_by_value(module)
+
+
+@pytest.fixture
+def main(capsys, monkeypatch):
+    monkeypatch.setattr(cli.signal, "signal", lambda *args: None)
+
+    def call(*args):
+        status = cli.main(list(args))
+        return status, "".join(capsys.readouterr())
+
+    return call

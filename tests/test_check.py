@@ -25,17 +25,6 @@ for step in range(int(sys.argv[1])):
 FAILS = 'import torch.distributed as dist\ndist.init_process_group("gloo")\nassert dist.get_rank(), "café"\n'
 
 
-@pytest.fixture
-def main(capsys, monkeypatch):
-    monkeypatch.setattr(cli.signal, "signal", lambda *args: None)
-
-    def call(*args):
-        status = cli.main(list(args))
-        return status, "".join(capsys.readouterr())
-
-    return call
-
-
 def test_a_healthy_script_with_json_and_saved_runs(script, main):
     status, shown = main(
         "check", "--nproc-per-node", "2", "--json", "out.json", "--save", "runs", script(TRAINS), "3"
@@ -44,8 +33,11 @@ def test_a_healthy_script_with_json_and_saved_runs(script, main):
     assert (status, report["format"], report["verdict"], report["findings"]) == (0, 1, "ok", [])
     assert report["coverage"] == {"steps": 3, "epochs": 0, "runs": 2, "reached_end": True}
     assert "2 runs (2 ranks, 3 steps, no epoch ended, ran to the end)" in shown
-    assert "side effects" in shown
-    assert "--repeats 1" in shown
+    assert [(check["name"], check["status"]) for check in report["checks"][:3]] == [
+        ("ranks", "passed"),
+        ("collectives", "passed"),
+        ("replicas", "passed"),
+    ]
     assert main("diagnose", "runs/1", "runs/2")[0] == 0
     assert "holds 2 saved runs" in main("diagnose", "runs")[1]
 

@@ -70,6 +70,7 @@ def test_the_command_reports_a_hang_at_one_world_size_and_spares_other_files(mon
     monkeypatch.setenv("SOME_TOKEN", "hunter2")
     Path("{é} r.ipynb").write_text("a learner's work")
     words = ["report", "-o", "{é} r.html", "--world-sizes", "1,2", "--repeats", "2", "--steps", "9"]
+    words += ["--in-place", "--ignore", "stale-shuffle"]
     words += ["-m", "train", "hang", "--note", "it's {local_rank}"]
     done = subprocess.run([sys.executable, "-m", "ddpkit", *words], capture_output=True, text=True)
     assert done.returncode == 1, done.stderr
@@ -109,7 +110,7 @@ def test_plain_papermill_reports_on_the_bundled_example():
     assert "report_example.py: no fault was found" in html
     assert 'alt="loss on rank 0' in html
     [checked] = json.loads(Path("r.json").read_text())["world_sizes"]
-    assert [row["status"] for row in checked["checks"]] == ["passed"] * 6 + ["not checked"]
+    assert [row["status"] for row in checked["checks"]] == ["passed"] * 6 + ["not checked", "passed"]
     assert checked["coverage"]["epochs"] == 2
 
 

@@ -2,6 +2,7 @@
 
 import os
 import random
+import sys
 import time
 
 import numpy as np
@@ -162,7 +163,9 @@ def test_resuming_from_its_own_checkpoint_is_said(tmp_path):
         if rank == 0:
             torch.save(model.state_dict(), tmp_path / "last.pt")
 
-    report = ddpkit.check(job, device="cpu")
+    assert ddpkit.check(job, device="cpu").ok
+    (tmp_path / "last.pt").unlink()
+    report = ddpkit.check(job, device="cpu", in_place=True)
     [finding] = report.findings
     assert (report.verdict, finding.kind) == ("inconclusive", "runs-differ")
     assert "last.pt, which the first run wrote" in finding.headline
@@ -215,3 +218,35 @@ def test_what_will_vary_on_a_gpu_is_predicted(flag, expected):
     [bicubic] = [finding for finding in report.findings if "bicubic" in finding.headline]
     assert 'mode="bicubic"' in sources(bicubic)
     assert "ddpkit.ops.interpolate" in bicubic.help
+
+
+def test_a_draw_that_only_changes_what_is_printed_is_a_note():
+    def job(rank, world_size):
+        train(rank, world_size, lambda: 0)
+        print("a sample's loss", np.random.rand())
+
+    report = ddpkit.check(job, device="cpu")
+    assert (report.ok, [finding.kind for finding in report.findings]) == (True, ["unseeded-rng"])
+
+
+def test_a_drift_is_kept_when_the_next_run_times_out(tmp_path):
+    def job(rank, world_size):
+        if (tmp_path / str(rank)).exists():
+            time.sleep(1000)
+        (tmp_path / str(rank)).touch()
+        model, optimizer = setup(rank)
+        step(model.module, optimizer)
+
+    report = ddpkit.check(job, timeout=3, in_place=True, device="cpu")
+    assert [finding.kind for finding in report.findings] == ["replica-drift", "timed-out"]
+
+
+def test_a_remedy_that_timed_out_is_not_said_to_have_differed():
+    def jitter():
+        if sys.gettrace():  # as in every rerun
+            time.sleep(1000)
+        return np.random.rand()
+
+    finding = only_error(ddpkit.check(train, args=(jitter,), timeout=3, device="cpu"), "unseeded-rng")
+    assert (finding.basis, "still differed" in str(finding)) == ("observed", False)
+    assert "timed out, so no cause could be confirmed" in finding.notes[-1]

@@ -50,14 +50,22 @@ def culprits(ranks: Ranks) -> list[Process]:
     failed = [p for p in ranks.values() if p.state == "failed" and not lost_a_peer(p)]
     # A launcher terminates the others once one has failed, and workers of a dead rank go with it.
     own = [p for p in failed if p.last("end") or p.last("exit").get("code") not in (-signal.SIGTERM, None)]
+    if not own and any(map(lost_a_peer, ranks.values())):  # then that is what the launcher ended them for
+        return []
     return sorted(own or failed, key=lambda process: process.last("end").get("time", 0))
 
 
 def parent_failure(recording: Recording) -> list[Process]:
-    parent = recording.parent
-    if parent is None or parent.state != "failed":
+    """The script or the command around the ranks, if it failed for a reason of its own."""
+    around = [process for process in (recording.parent, recording.main) if process]
+    failed = [process for process in around if process.state == "failed"]
+    if not failed or (recording.ranks and failed[0].last("end").get("error", "").startswith(RELAYED)):
         return []
-    return [] if recording.ranks and parent.last("end").get("error", "").startswith(RELAYED) else [parent]
+    if recording.info.get("command") and not failed[0].last("end").get("site"):
+        # The command only passes on a status. The traceback is with one of the Pythons that it ran.
+        raised = [p for p in recording.processes if p.state == "failed" and p.last("end").get("site")]
+        failed = raised + failed
+    return failed[:1]
 
 
 def left_without_result(recording: Recording) -> list[Process]:

@@ -1,29 +1,45 @@
-"""Running one job again and again, each time with whatever change an experiment asks for."""
+"""Running one job again and again, each time on the same files, with whatever an experiment changes."""
 
 import dataclasses
 import math
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from ..launching.guarding.guard import Guard
 from ..launching.job import Job
+from ..launching.supervisor import run_job
+from ..records.recording import Recording
 from ..run import Run
+from ..views.live import CheckView
+
+CLOCK_SLACK = 0.02  # file times come from a coarser clock than time.time()
+ALTERING_SETTINGS = ("reseed", "deterministic", "shorten", "rehearsed_gpus")
+
+
+def is_whole(run: Run) -> bool:
+    """Whether it had ranks, and they got as far as they were allowed to."""
+    return run.outcome in ("finished", "step-limit") and bool(run._recording.ranks)
 
 
 @dataclass
 class Laboratory:
-    """Keeps every run that it makes."""
+    """Keeps every run that it makes. With no guard, the job changes files as a plain run does."""
 
     job: Job
-    start: Callable[[Job, str], Run]  # runs a job, given a word on why
+    view: CheckView
+    guard: Guard | None = None
     runs: list[Run] = field(default_factory=list)
+    _started: int = 0
+    _began: float = field(default_factory=time.time)
 
     def run(
         self,
         purpose: str = "",
         *,
         compared_with: Sequence[Run] = (),
+        runs_to_come: int = 0,
         env: Mapping[str, str] | None = None,
         **settings: Any,
     ) -> Run:
@@ -31,13 +47,38 @@ class Laboratory:
         self._let_the_clock_move()
         variant = dataclasses.replace(
             self.job,
-            settings=dataclasses.replace(self.job.settings, **settings),
+            settings=dataclasses.replace(self.job.settings, new_since=self._began - CLOCK_SLACK, **settings),
             env={**self.job.env, **(env or {})},
             spent_seeds=frozenset(seed for run in compared_with for seed in run.hash_seeds),
+            runs_to_come=runs_to_come,
         )
-        run = self.start(variant, purpose)
+        self._started += 1
+        self.view.begin(", ".join(filter(None, [f"run {self._started}", purpose])))
+        is_altered = bool(env) or any(getattr(variant.settings, name) for name in ALTERING_SETTINGS)
+        if self.guard:
+            run = Run(self.guard.run(variant, self._start, is_plain=not is_altered))
+        else:
+            run = Run(self._start(variant))
+        if run.outcome == "interrupted":
+            self.view.interrupted(run.findings)
+            raise KeyboardInterrupt
         self.runs.append(run)
         return run
+
+    def _start(self, job: Job) -> Recording:
+        recording = run_job(job, self.view.update, self.guard.alarm if self.guard else None)
+        self.view.end(recording)
+        return recording
+
+    @property
+    def has_caches(self) -> bool:
+        return self.guard is not None and self.guard.has_caches
+
+    def forget_caches_and(self, run: Run) -> None:
+        """From now on each run builds its own. `run` had the benefit of another's, so it does not count."""
+        self.runs.remove(run)
+        if self.guard:
+            self.guard.stop_keeping_caches()
 
     def _let_the_clock_move(self) -> None:
         """Two fast runs could fall in one second, and hide a seed taken from int(time.time())."""

@@ -4,19 +4,20 @@ import math
 from dataclasses import dataclass, field
 
 from ..diagnosis import randomness, two_runs
-from ..diagnosis.differences import TRAINING_STAGES, Difference, first_difference
+from ..diagnosis.differences import TRAINING_STAGES, Difference
 from ..diagnosis.first_op import DifferingOp
 from ..diagnosis.passes import where
-from ..diagnosis.printed import printed_difference
 from ..diagnosis.randomness import Suspect
-from ..records.finding import Finding, Location, count
+from ..diagnosis.two_runs import difference_in
+from ..records.finding import Finding, Location, count, errors_in
 from ..records.recording import Recording
 from ..run import Run
-from .laboratory import Laboratory
+from ..views.text import outcome_of
+from .laboratory import Laboratory, is_whole
+from .repeat import Pair, differing_pair
 
 MOST_REMEDIES = 8
 TRIES_FOR_A_RACE = 3
-Pair = tuple[Recording, Recording]
 
 
 class RunFailed(Exception):
@@ -40,25 +41,6 @@ class Remedy:
         if self.suspect:
             return f"{randomness.GENERATORS[self.suspect.generator][0]} seeded"
         return "deterministic algorithms on" if self.op else "the hash seed fixed"
-
-
-def difference_in(a: Recording, b: Recording) -> Difference | None:
-    """Also what was printed and, where a job has nothing else to show, what it drew."""
-    trains = any(process.steps for process in a.ranks.values())
-    found = first_difference(a, b) or printed_difference(a, b, decimals_only=trains)
-    if found or any(p.steps or p.events["model"] or p.events["batch"] for p in a.ranks.values()):
-        return found
-    drawn = [
-        s.process.rank for s in randomness.suspects(a, b) if s.generator not in ("random", "random.Random")
-    ]
-    return next((Difference(None, rank, "random numbers drawn") for rank in drawn if rank is not None), None)
-
-
-def differing_pair(recordings: list[Recording]) -> Pair | None:
-    pairs = [(recordings[0], other) for other in recordings[1:]]
-    return next((pair for pair in pairs if first_difference(*pair)), None) or next(
-        (pair for pair in pairs if difference_in(*pair)), None
-    )
 
 
 class Inquiry:
@@ -85,9 +67,24 @@ class Inquiry:
             for remedy in self.remedies[:-1] if self.pair is None else ():
                 fewer = [other for other in self.remedies if other is not remedy]
                 self.remedies = self.remedies if self._try(fewer) else fewer
-        except RunFailed:
-            self.pair = self.pair or self.original
-        return self._conclusions()
+        except RunFailed as failure:
+            if self.pair:  # otherwise the remedies are proved, and only one too many may be named
+                return self._graded([self._unconfirmed(str(failure))])
+        return self._graded(self._conclusions())
+
+    def _unconfirmed(self, why: str) -> Finding:
+        """What the two runs show by themselves."""
+        finding = two_runs.findings_for(*self.original, two_runs.contrast(*self.original))[0]
+        finding.notes.append(f"{why}, so no cause could be confirmed")
+        return finding
+
+    def _graded(self, findings: list[Finding]) -> list[Finding]:
+        """A draw that only picks which sample is shown does the training no harm."""
+        if self.trains and self.difference.stage == "printed output":
+            for finding in errors_in(findings):
+                finding.severity = "note"
+                finding.notes.append("only what is printed differs: the training was identical")
+        return findings
 
     def _record(
         self, purpose: str, remedies: list[Remedy], times: int, *, ops: bool = False
@@ -98,14 +95,15 @@ class Inquiry:
             run = self.laboratory.run(
                 purpose,
                 compared_with=runs,
+                runs_to_come=times - len(runs) - 1,
                 env={"PYTHONHASHSEED": "0"} if pins_hash_seed else {},
                 level="ops" if ops else self.laboratory.job.settings.level,
                 trace=True,
                 reseed=[remedy.suspect.key for remedy in remedies if remedy.suspect],
                 deterministic=any(remedy.op for remedy in remedies),
             )
-            if run.outcome not in ("finished", "step-limit"):
-                raise RunFailed
+            if not is_whole(run):
+                raise RunFailed(f"the rerun {purpose} {outcome_of(run._recording)}")
             runs.append(run)
         return [run._recording for run in runs]
 
@@ -144,7 +142,13 @@ class Inquiry:
         return None
 
     def _read_its_own_file(self) -> Finding | None:
-        reads = [(process, read) for process in self.original[1].processes for read in process.events["read"]]
+        """Only with --in-place can a run find what the one before it wrote."""
+        if self.laboratory.guard:
+            return None
+        second = self.original[1]
+        began = min(process.start["time"] for process in second.processes)
+        reads = [(process, read) for process in second.processes for read in process.events["read"]]
+        reads = [(process, read) for process, read in reads if read["written"] < began]
         if not reads or self.difference.stage == "printed output":
             return None
         process, read = reads[0]
@@ -155,10 +159,7 @@ class Inquiry:
             "so the two cannot be expected to agree",
             locations=process.locate(read["site"]),
             notes=[f"it was opened at {where(read['site'])}"],
-            help=(
-                "have each run start afresh, say with a new output folder, "
-                "or check a single run with --repeats 1"
-            ),
+            help=("leave out --in-place, so that each run starts from the same files"),
         )
         two_runs.describe_start(finding, self.difference)
         finding.notes.append(f"the runs first differ {self.difference}")

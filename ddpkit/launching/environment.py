@@ -3,13 +3,20 @@
 import os
 import sys
 
-from ..probes.settings import VARIABLE
+from ..probes.settings import UNDER_COMMAND, VARIABLE
 from ..probes.watching import STARTUP_FOLDER
 from .job import RANK_VARIABLES, Job
 
 LOOPBACK_INTERFACE = "lo0" if sys.platform == "darwin" else "lo"
 # A notebook's plotting backend and an outer job's place mean nothing in our ranks.
-NOT_INHERITED = (*RANK_VARIABLES, VARIABLE, "DDPKIT_DEVICE", "MPLBACKEND", "TORCHELASTIC_USE_AGENT_STORE")
+NOT_INHERITED = (
+    *RANK_VARIABLES,
+    VARIABLE,
+    UNDER_COMMAND,
+    "DDPKIT_DEVICE",
+    "MPLBACKEND",
+    "TORCHELASTIC_USE_AGENT_STORE",
+)
 
 
 def job_environment(job: Job) -> dict[str, str]:

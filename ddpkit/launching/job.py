@@ -5,6 +5,7 @@ import numbers
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from ..probes.settings import LEVELS, Settings
@@ -29,6 +30,14 @@ class Job:
     payload: bytes = b""
     cells: dict[str, str] = field(default_factory=dict)  # a made-up file name -> "cell 4"
     classes: list[type] = field(default_factory=list)  # that travel by value in the payload
+    typed: list[str] = field(default_factory=list)  # the script or command with its arguments
+    script: Path | None = None  # the user's file among those words
+    source: str = ""  # and its text
+    ranks_asked_for: int | None = None  # by a command
+
+    @property
+    def is_command(self) -> bool:
+        return bool(self.task["kind"] == "command")
 
 
 def whole_number(name: str, value: Any, least: int, most: float = math.inf) -> int:

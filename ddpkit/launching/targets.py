@@ -1,4 +1,4 @@
-"""Turning a function or a script, and launch's options, into a Job. Bad input stops here."""
+"""Turning a function, a script or a command, and launch's options, into a Job. Bad input stops here."""
 
 import ast
 import dataclasses
@@ -7,14 +7,16 @@ import importlib.machinery
 import inspect
 import os
 import reprlib
+import shlex
 import sys
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from ..probes.settings import UNDER_COMMAND
 from ..records.errors import BadInput
-from . import shipping
+from . import commands, shipping
 from .job import MOST_RANKS, Job, one_of, seconds, variables, watch_settings, whole_number
 from .placement import place
 from .pool import read_at_import
@@ -66,13 +68,25 @@ def function_job(function: Callable[..., Any], options: Mapping[str, Any]) -> Jo
     job.info = {
         "target": shipping.name_of(function),
         "function": True,
-        "arguments": {str(name): reprlib.repr(value) for name, value in [*enumerate(args), *kwargs.items()]},
+        "arguments": _shown_arguments(function, args, kwargs),
         "placement": str(placement),
         "devices": list(placement.devices),
         "backend": placement.backend,
         "launcher_flags": flags(),
     }
     return job
+
+
+def _shown_arguments(function: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, str]:
+    """By name and with the defaults, so that two runs compare however each was given its arguments."""
+    try:
+        bound = inspect.signature(function).bind(0, 1, *args, **kwargs)
+    except ValueError:  # a builtin need not have a signature
+        return {str(name): reprlib.repr(value) for name, value in [*enumerate(args), *kwargs.items()]}
+    bound.apply_defaults()
+    named = {**dict(list(bound.arguments.items())[2:]), **bound.kwargs}
+    catch_alls = [p.name for p in bound.signature.parameters.values() if p.kind is p.VAR_KEYWORD]
+    return {name: reprlib.repr(value) for name, value in named.items() if name not in catch_alls}
 
 
 def _check_signature(function: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
@@ -92,6 +106,46 @@ def _check_signature(function: Any, args: tuple[Any, ...], kwargs: Mapping[str, 
         pass
 
 
+def job_for(target: str | os.PathLike[str] | Sequence[str], options: Mapping[str, Any]) -> Job:
+    """A script, "-m a.b", or a command: as a list of words, as one string, or as its first word."""
+    args = options.get("args", ())
+    if not isinstance(args, tuple | list):
+        raise BadInput(f"args must be a tuple or a list, not {type(args).__name__}")
+    words = [target] if isinstance(target, str | os.PathLike) else list(target)
+    if not words:
+        raise BadInput("the command is empty")
+    first, *rest = [str(word) for word in (*words, *args)]
+    command = commands.read_command(first, rest)
+    if command is None:
+        job = script_job(first, {**options, "args": rest})
+    elif command.only_runs_a_script:
+        job = script_job(command.words[1], {**options, "args": command.words[2:]})
+        job.env.update(command.variables)
+    else:
+        job = _command_job(command, options, shown=shlex.join([*first.split(" "), *rest]))
+    job.typed = [*first.split(maxsplit=1), *rest] if first.startswith("-m ") else [first, *rest]
+    return job
+
+
+def _command_job(command: commands.Command, options: Mapping[str, Any], shown: str) -> Job:
+    if options.get("world_size") is not None:
+        raise BadInput(f"a command starts its own ranks, so give no number of them: ddpkit check -- {shown}")
+    job = _job(options, SHARED_OPTIONS, ..., options.get("threads", ...))
+    launched = next((word for word in command.words if word.endswith(".py")), None)
+    if launched and Path(command.words[0]).name in commands.LAUNCHER_PROGRAMS:
+        _parse(Path(launched))
+    source = command.script.read_bytes() if command.script else b""
+    job.task = {"kind": "command", "words": command.words}
+    job.env = {"PATH": commands.search_path(), **job.env, **command.variables, UNDER_COMMAND: "launcher"}
+    job.cold = True  # what we fork only waits for the command
+    job.ranks_asked_for = command.ranks_asked_for
+    job.source = source.decode(errors="replace")
+    job.script = command.script
+    job.info = {"target": shown, "args": command.words[1:], "sha256": hashlib.sha256(source).hexdigest()}
+    job.info["command"] = True
+    return job
+
+
 def script_job(target: str | os.PathLike[str], options: Mapping[str, Any]) -> Job:
     """With a world size, as torchrun would start it; without, as python would. "-m a.b" names a module."""
     world_size = ... if options.get("world_size") is None else options["world_size"]
@@ -107,6 +161,7 @@ def script_job(target: str | os.PathLike[str], options: Mapping[str, Any]) -> Jo
         )
     job.settings.user_roots = job.task["roots"]
     job.cold = job.cold or _needs_new_interpreter(path)
+    job.script, job.source = path, path.read_text(errors="replace")
     source_hash = hashlib.sha256(path.read_bytes()).hexdigest()
     job.info = {"target": os.fspath(target), "args": job.task["args"], "sha256": source_hash}
     return job
@@ -158,7 +213,8 @@ def _parse(path: Path) -> ast.Module:
             compile(source, str(path), "exec", dont_inherit=True)  # finds more errors than parsing does
             return ast.parse(source)
     except FileNotFoundError:
-        raise BadInput(f"the script {path} does not exist") from None
+        what = "script" if path.suffix else "script or command"
+        raise BadInput(f"the {what} {path} does not exist") from None
     except OSError as error:
         raise BadInput(f"cannot read {path}: {error.strerror}") from None
     except SyntaxError as error:

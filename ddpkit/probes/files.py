@@ -1,8 +1,9 @@
-"""Files that this run reads and an earlier run of the same check wrote, such as a checkpoint."""
+"""Reads of files that were made during this check, which is how a cache shows itself."""
 
 import os
 import stat
 import sys
+import time
 from typing import Any
 
 from . import sites
@@ -30,8 +31,14 @@ def _on_audit(event: str, details: tuple[Any, ...]) -> None:
 
 
 def _note_read(path: str) -> None:
-    if path.endswith((".py", ".pyc")) or path.startswith(("/proc/", "/sys/")) or not sites.is_user_file(path):
+    if path.endswith((".py", ".pyc")) or path.startswith(("/proc/", "/sys/", settings.folder)):
+        return
+    if not sites.is_users(path, settings.user_roots):
         return
     status = os.stat(path)
     if stat.S_ISREG(status.st_mode) and status.st_mtime >= settings.new_since:
-        journal.define("read", path, lambda: {"path": sites.shown_name(path), "site": sites.here()})
+        journal.define("read", path, lambda: _describe(path, status.st_mtime))
+
+
+def _describe(path: str, written: float) -> dict[str, Any]:
+    return {"path": sites.shown_name(path), "site": sites.here(), "time": time.time(), "written": written}

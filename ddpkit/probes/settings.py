@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 VARIABLE = "DDPKIT_WATCH"
+UNDER_COMMAND = "DDPKIT_UNDER_COMMAND"  # "launcher" below a user's own command, and "rank" below its ranks
 LEVELS = ("off", "collectives", "steps", "ops")
 
 

@@ -14,6 +14,7 @@ from .settings import settings
 DEPTH = 4  # user frames kept in a site
 PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
+PROGRAMS = sysconfig.get_path("scripts") + os.sep  # such as torchrun
 LIBRARY_PARTS = {"site-packages", "dist-packages"}
 
 cell_names: dict[str, str] = {}  # a notebook cell's made-up file name -> "cell 4"
@@ -29,7 +30,8 @@ def is_users(path: str, roots: list[str]) -> bool:
     if path.startswith("<") or "torchinductor_" in path:
         return path == "<stdin>"
     root = next((root for root in roots if (path + os.sep).startswith(root + os.sep)), "")
-    ours = any(path.startswith(folder) and len(folder) > len(root) for folder in (PACKAGE, STANDARD_LIBRARY))
+    installed = (PACKAGE, STANDARD_LIBRARY, PROGRAMS)
+    ours = any(path.startswith(folder) and len(folder) > len(root) for folder in installed)
     return not ours and not LIBRARY_PARTS.intersection(path[len(root) :].split(os.sep))
 
 

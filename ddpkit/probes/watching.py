@@ -5,7 +5,7 @@ from typing import Any
 
 import wrapt
 
-from . import files, lifecycle
+from . import changes, files, lifecycle
 from .journal import journal
 from .settings import settings
 
@@ -16,6 +16,10 @@ def begin(name: str = "", **header: Any) -> None:
     """Start watching this process, as the settings in the environment say."""
     settings.read_environment()
     journal.begin(name, **header)
+    if settings.rehearsed_gpus:  # a launch script may start more ranks than we could tell from its command
+        settings.rehearsed_gpus = max(settings.rehearsed_gpus, int(os.environ.get("LOCAL_WORLD_SIZE", 0)))
+    if settings.guard:
+        changes.install()
     if settings.new_since:
         files.install()
     wrapt.register_post_import_hook(_install, "torch")
@@ -28,6 +32,8 @@ def begin_in_descendant() -> None:
 
 
 def _install(torch: Any) -> None:
+    from . import shortening
     from .installing import install_probes
 
     install_probes()
+    shortening.install()

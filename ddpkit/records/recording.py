@@ -29,9 +29,15 @@ class Recording:
         return max(world_size_of(self.ranks), self.info.get("world_size") or 0)
 
     @property
-    def parent(self) -> Process | None:
-        """The script's own process, where it starts ranks without being one."""
+    def main(self) -> Process | None:
+        """The process that we started, where it starts ranks without being one."""
         return next((p for p in self.processes if p.start["role"] == "main" and p.rank is None), None)
+
+    @property
+    def parent(self) -> Process | None:
+        """The script that spawned the ranks. Under a launch command that is some descendant of `main`."""
+        spawners = {process.start.get("parent") for process in self.ranks.values()}
+        return next((p for p in self.processes if p.name in spawners and p.rank is None), self.main)
 
     @property
     def environment(self) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Saving and opening runs. docs/format.md describes the folder."""
 
+import itertools
 import json
 import os
 import shutil
@@ -39,17 +40,44 @@ def check_destination(folder: Path) -> None:
 
 
 def numbered_runs(folder: Path) -> list[Path]:
-    """The runs that an earlier check saved as 1, 2, ...; refuse a folder where those names are taken."""
+    """The runs that an earlier check saved as 1, 2, ...; refuse a folder where "1" is something else."""
     nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
     if not nearest.is_dir() or not os.access(nearest, os.W_OK):
         raise BadInput(f"cannot save to {folder}: {nearest} is not a folder that can be written to")
+    check_destination(folder / "1")
     numbered = sorted((path for path in folder.glob("*") if path.name.isdecimal()), key=lambda p: int(p.name))
-    for path in numbered:
-        check_destination(path)
-    return numbered
+    ours = [path for place, path in enumerate(numbered, 1) if _was_saved_by_a_check(path, place)]
+    if any((folder / "1").glob("*")) and folder / "1" not in ours:
+        raise BadInput(f"will not replace {folder / '1'}: it is a run that no check saved there")
+    return ours
 
 
-def save(recording: Recording, findings: list[Finding], folder: Path) -> None:
+def _was_saved_by_a_check(folder: Path, place: int) -> bool:
+    try:
+        check_destination(folder)
+        manifest = _read_manifest(folder)
+    except BadInput:
+        return False
+    if "number" in manifest:
+        return str(manifest["number"]) == folder.name
+    # Saved before runs bore their number: a check's are those of a script, in an unbroken row from 1.
+    return "sha256" in manifest.get("info", {}) and folder.name == str(place)
+
+
+def save_numbered(runs: list[tuple[Recording, list[Finding]]], folder: Path) -> None:
+    """Save them as 1, 2, ..., in place of an earlier check's. A number that is the user's is passed over."""
+    earlier = numbered_runs(folder)
+    names = (folder / str(number) for number in itertools.count(1))
+    free = (path for path in names if path in earlier or not (path.is_file() or any(path.glob("*"))))
+    used = []
+    for (recording, findings), path in zip(runs, free):
+        save(recording, findings, path, int(path.name))
+        used.append(path)
+    for stale in set(earlier) - set(used):
+        shutil.rmtree(stale)
+
+
+def save(recording: Recording, findings: list[Finding], folder: Path, number: int | None = None) -> None:
     """Write the run beside `folder`, then move it into place."""
     check_destination(folder)
     folder = folder.resolve()
@@ -57,7 +85,7 @@ def save(recording: Recording, findings: list[Finding], folder: Path) -> None:
     with tempfile.TemporaryDirectory(prefix=f".{folder.name}.", dir=folder.parent) as scratch:
         new, old = Path(scratch, "new"), Path(scratch, "old")
         new.mkdir()
-        _write(recording, findings, new)
+        _write(recording, findings, new, number)
         try:
             if folder.exists():
                 folder.rename(old)
@@ -68,7 +96,7 @@ def save(recording: Recording, findings: list[Finding], folder: Path) -> None:
         shutil.rmtree(old, ignore_errors=True)
 
 
-def _write(recording: Recording, findings: list[Finding], folder: Path) -> None:
+def _write(recording: Recording, findings: list[Finding], folder: Path, number: int | None) -> None:
     import numpy as np
 
     from .values import Arrays, encode
@@ -89,6 +117,7 @@ def _write(recording: Recording, findings: list[Finding], folder: Path) -> None:
     manifest = {
         "ddpkit": "run",
         "format": FORMAT,
+        "number": number,
         "info": recording.info,
         "findings": [finding.to_dict() for finding in findings],
         "results": results,
@@ -101,8 +130,14 @@ def load(folder: Path) -> tuple[Recording, list[Finding] | None]:
     """Open a saved run with its findings, or journals from ddpkit.record, which have none yet."""
     if not folder.is_dir():
         raise BadRecord(f"{folder} is {'a file, not a folder' if folder.exists() else 'missing'}")
-    if not (folder / MANIFEST).exists():
-        return _load_journals(folder), None
+    try:
+        return _load_saved(folder) if os.path.lexists(folder / MANIFEST) else (_load_journals(folder), None)
+    except OSError as error:
+        cause = "it is a link that leads nowhere" if isinstance(error, FileNotFoundError) else error.strerror
+        raise BadRecord(f"cannot read {error.filename or folder}: {cause}") from None
+
+
+def _load_saved(folder: Path) -> tuple[Recording, list[Finding]]:
     manifest = _read_manifest(folder)
     try:
         for name in manifest["files"]:

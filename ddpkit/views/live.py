@@ -14,9 +14,10 @@ from ..records.recording import Recording
 from . import markup, status, text
 from .notebook import Screen, kernel_shell
 from .pacing import Pace
-from .terminal import Relay
+from .terminal import LatestLine, Relay
 
 LINES_WHILE_RUNNING = 16
+LINES_WHILE_CHECKING = 4
 LINES_AFTERWARDS = 60
 MOST_WAITS = 4
 REDRAW_SECONDS = 0.25
@@ -37,6 +38,8 @@ class CheckView(Protocol):
 
     def update(self, recording: Recording, standing: Standing) -> None: ...
 
+    def end(self, recording: Recording) -> None: ...
+
     def interrupted(self, findings: list[Finding]) -> None: ...
 
 
@@ -46,8 +49,10 @@ def live_view() -> Iterator[LiveView]:
 
 
 @contextmanager
-def check_view() -> Iterator[CheckView]:
-    view = NotebookCheck() if kernel_shell() else TerminalCheck()
+def check_view(verbose: bool = False) -> Iterator[CheckView]:
+    """With `verbose`, all that the job prints is passed on."""
+    relay = Relay(limited=False) if verbose else None
+    view = NotebookCheck(relay) if kernel_shell() else TerminalCheck(relay)
     try:
         yield view
     finally:
@@ -83,7 +88,8 @@ class NotebookLaunch:
 
 
 class NotebookCheck:
-    def __init__(self) -> None:
+    def __init__(self, relay: Relay | None) -> None:
+        self._relay = relay
         self._screen, self._pace = Screen(), Pace(REDRAW_SECONDS)
         self._said: list[str] = []
         self._title = ""
@@ -100,8 +106,14 @@ class NotebookCheck:
         if self._pace.due:
             with self._pace.drawing():
                 titles = [*self._said, f"{self._title}: {text.placement_of(recording)}"]
-                html = running_html(titles, recording, standing, lines=0)
+                html = running_html(titles, recording, standing, LINES_WHILE_CHECKING)
                 self._screen.show(markup.bundle(printable("\n".join(titles)), html))
+                if self._relay:
+                    self._relay.pass_on(recording)
+
+    def end(self, recording: Recording) -> None:
+        if self._relay:
+            self._relay.pass_on(recording, last=True)
 
     def interrupted(self, findings: list[Finding]) -> None:
         self._stacks = findings
@@ -145,8 +157,9 @@ class TerminalLaunch:
 class TerminalCheck:
     """On a tty, one line that is redrawn; in a log, a line for each run and one now and then."""
 
-    def __init__(self) -> None:
-        self._redraws = sys.stderr.isatty()
+    def __init__(self, relay: Relay | None) -> None:
+        self._relay, self._latest = relay, LatestLine()
+        self._redraws = sys.stderr.isatty() and not relay  # the job's lines would tear a redrawn one
         self._title, self._width = "", 0
         self._pace = Pace(REDRAW_SECONDS)
 
@@ -155,17 +168,25 @@ class TerminalCheck:
         _tell(message)
 
     def begin(self, title: str) -> None:
-        self._title = title
+        self._title, self._latest = title, LatestLine()
         self._pace = Pace(REDRAW_SECONDS if self._redraws else LOG_SECONDS, at_once=False)
         self._write(title)
 
     def update(self, recording: Recording, standing: Standing) -> None:
+        if self._relay:
+            self._relay.pass_on(recording)
         if self._pace.due:
             with self._pace.drawing():
                 steps = text.steps_taken(recording)
                 parts = [text.placement_of(recording)]
                 parts += [f"step {steps:,}"] * bool(steps) + standing.waits[:1]
-                self._write(f"{self._title}: {', '.join(parts)}")
+                line = f"{self._title}: {', '.join(parts)}"
+                latest = self._latest.of(recording)
+                self._write(f"{line} | {latest}" if latest else line)
+
+    def end(self, recording: Recording) -> None:
+        if self._relay:
+            self._relay.pass_on(recording, last=True)
 
     def _write(self, line: str) -> None:
         if not self._redraws:

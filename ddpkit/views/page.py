@@ -28,6 +28,7 @@ class Section:
     rows: list[Row]
     findings: list[Finding]
     repeats: list[Recording]
+    files: list[str]  # a line for each thing that was done with the files that the job wrote
 
     @property
     def title(self) -> str:

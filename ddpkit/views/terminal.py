@@ -21,12 +21,13 @@ class Tap:
     offset: int = 0
     allowance: float = BURST_BYTES
     refilled: float = field(default_factory=time.monotonic)
+    limited: bool = True
 
     def take(self, output: Output, last: bool) -> list[str]:
         now = time.monotonic()
         self.allowance = min(BURST_BYTES, self.allowance + (now - self.refilled) * BYTES_A_SECOND)
         self.refilled, size, lines = now, output.size, []
-        if size - self.offset > max(self.allowance, BYTES_AFTER_A_GAP):
+        if self.limited and size - self.offset > max(self.allowance, BYTES_AFTER_A_GAP):
             if self.allowance < BYTES_AFTER_A_GAP and not last:
                 return []
             start = size - int(max(self.allowance, BYTES_AFTER_A_GAP))
@@ -42,13 +43,32 @@ class Tap:
 
 
 class Relay:
-    def __init__(self) -> None:
+    def __init__(self, limited: bool = True) -> None:
+        self._limited = limited
         self._taps: dict[Process, Tap] = {}
 
     def pass_on(self, recording: Recording, last: bool = False) -> None:
         """Print the whole lines that are new; at the `last` call, unfinished ones too."""
         for process in recording.processes:
-            lines = self._taps.setdefault(process, Tap()).take(process.output, last)
+            lines = self._taps.setdefault(process, Tap(limited=self._limited)).take(process.output, last)
             if lines:
                 shown = (f"[{label_of(process)}] {printable(clipped(as_shown(line)))}" for line in lines)
                 print("\n".join(shown), flush=True)
+
+
+class LatestLine:
+    """The last thing that any process of a job printed, a progress bar's unfinished line too."""
+
+    def __init__(self) -> None:
+        self._sizes: dict[Process, int] = {}
+        self._line = ""
+
+    def of(self, recording: Recording) -> str:
+        for process in recording.processes:
+            size = process.output.size
+            if size != self._sizes.get(process, 0):
+                self._sizes[process] = size
+                tail = process.output.read(max(0, size - BYTES_AFTER_A_GAP)).decode(errors="replace")
+                lines = [line.strip() for line in printable(tail.replace("\r", "\n")).split("\n")]
+                self._line = next(filter(None, reversed(lines)), self._line)
+        return clipped(self._line)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from ...checking import investigate, prepare
+from ...checking import Options, investigate, prepare
 from ...launching.supervisor import run_job
 from ...launching.targets import function_job
 from ...records.finding import Finding, errors_in
@@ -85,8 +85,8 @@ def launch(job: Callable[..., Any], options: dict[str, Any], *args: Any) -> Run:
 
 
 def check(target: Any, options: dict[str, Any], repeats: int = 2, steps: int = 0) -> Report:
-    job = prepare(target, repeats, steps, False, {"timeout": PATIENCE, **options})
-    return investigate(job, repeats, _Silence())
+    checking = Options(repeats, steps)
+    return investigate(prepare(target, checking, {"timeout": PATIENCE, **options}), checking, _Silence())
 
 
 class _Silence:
@@ -95,5 +95,7 @@ class _Silence:
     def begin(self, title: str) -> None: ...
 
     def update(self, recording: Any, standing: Any) -> None: ...
+
+    def end(self, recording: Any) -> None: ...
 
     def interrupted(self, findings: list[Finding]) -> None: ...

@@ -1,7 +1,11 @@
-"""Python imports this as it starts, because a watched job has this folder on PYTHONPATH."""
+"""Python imports this as it starts, because a watched job has this folder on PYTHONPATH.
+
+It may be any Python, with no ddpkit installed, so this file needs nothing but the standard library.
+"""
 
 import importlib.machinery
 import importlib.util
+import json
 import os
 import sys
 
@@ -15,10 +19,21 @@ def _start() -> None:
     if "DDPKIT_WATCH" not in os.environ:
         return
     try:
-        from ddpkit.probes.watching import begin_in_descendant
-    except ImportError:  # a Python from some other environment
+        from ddpkit.launching.adopting import watch_this_interpreter
+    except (ImportError, SyntaxError):  # a Python from some other environment
+        if os.environ.get("DDPKIT_UNDER_COMMAND") == "launcher":
+            sys.addaudithook(_stop_at_torch)
         return
-    begin_in_descendant()
+    watch_this_interpreter()
+
+
+def _stop_at_torch(event: str, arguments: "tuple[object, ...]") -> None:
+    """Unwatched, it would train with no step limit, and tell us nothing."""
+    if event == "import" and str(arguments[0]).partition(".")[0] == "torch":
+        folder = json.loads(os.environ["DDPKIT_WATCH"])["folder"]
+        with open(os.path.join(folder, "main.log"), "a") as log:
+            log.write("\nddpkit is missing from " + sys.executable + "\n")
+        os._exit(1)
 
 
 _start()
