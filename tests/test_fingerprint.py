@@ -55,6 +55,13 @@ def test_empty_sparse_and_missing_tensors():
     assert {len(value) for value in hashes} == {16}
 
 
+def test_freed_memory_is_not_read():
+    flat = torch.ones(8)
+    views = [flat[:4], flat[4:]]
+    flat.untyped_storage().resize_(0)  # as FSDP does
+    assert fingerprint.fingerprints(views) == [fingerprint.NOTHING] * 2
+
+
 def test_a_hashed_tensor_can_still_be_resized():
     tensor = torch.ones(4)
     on_the_host(tensor)

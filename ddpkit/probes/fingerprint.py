@@ -3,6 +3,7 @@
 import ctypes
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -35,7 +36,7 @@ def fingerprints(tensors: Iterable[torch.Tensor | None]) -> list[str]:
             sums = {i: v for i, v in enumerate(hashes) if not isinstance(v, str) and v.device == device}
             for index, total in zip(sums, torch.stack(list(sums.values())).tolist()):
                 hashes[index] = f"{total % (1 << 64):016x}"
-    return [str(value) for value in hashes]
+    return list(map(str, hashes))
 
 
 def fingerprint_of(value: Any) -> str:
@@ -69,7 +70,13 @@ def leaves(value: Any, depth: int = 6) -> list[Any]:
 
 def memory_of(tensor: torch.Tensor) -> memoryview:
     """A contiguous CPU tensor's bytes. `.numpy()` would stop its storage from ever being resized."""
-    return memoryview((ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr()))
+    return _window(tensor.data_ptr(), tensor.nbytes)
+
+
+@lru_cache(maxsize=4096)
+def _window(address: int, size: int) -> memoryview:
+    """It owns nothing, so it shows whatever lies there now. Making one takes longer than hashing a bias."""
+    return memoryview((ctypes.c_char * size).from_address(address))
 
 
 def plain_hash(tensor: Any, any_order: bool = False) -> str:
@@ -77,18 +84,14 @@ def plain_hash(tensor: Any, any_order: bool = False) -> str:
 
     With `any_order`, a transposed tensor is read as it lies in memory, which spares a copy.
     """
-    if (
-        type(tensor) not in PLAIN_TYPES
-        or not tensor.is_cpu
-        or tensor.layout != torch.strided
-        or tensor.is_nested
-    ):
+    if type(tensor) not in PLAIN_TYPES or not tensor.is_cpu:
+        return ""
+    if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_conj() or tensor.is_neg():
         return ""
     size = tensor.nbytes
     dense = tensor.is_contiguous() or (any_order and _fills_its_span(tensor))
-    if not (size and dense) or tensor.is_conj() or tensor.is_neg() or not _has_memory(tensor):
-        return ""
-    return xxhash.xxh3_64_hexdigest(memory_of(tensor))
+    address = _address(tensor) if size and dense else 0
+    return xxhash.xxh3_64_hexdigest(_window(address, size)) if address else ""
 
 
 def _fills_its_span(tensor: torch.Tensor) -> bool:
@@ -110,19 +113,21 @@ def _fingerprint(tensor: torch.Tensor | None) -> str | torch.Tensor:
         return text_hash(fingerprints([sparse.indices(), sparse.values()]))
     if tensor.numel() == 0:
         return text_hash(tensor.shape)
-    if not _has_memory(tensor):
+    if not _address(tensor):
         return NOTHING
     if not tensor.is_contiguous() or tensor.is_conj() or tensor.is_neg():
         tensor = tensor.detach().resolve_conj().resolve_neg().contiguous()
     return xxhash.xxh3_64_hexdigest(memory_of(tensor)) if tensor.is_cpu else mixed_sum(tensor.detach())
 
 
-def _has_memory(tensor: torch.Tensor) -> bool:
-    """Wrapper subclasses have none, and FSDP frees a parameter's between uses."""
+def _address(tensor: torch.Tensor) -> int:
+    """0 where there is no memory: wrapper subclasses have none, and FSDP frees a parameter's between uses."""
     try:
-        return bool(tensor.data_ptr()) and tensor.untyped_storage().nbytes() > 0
+        if tensor.storage_offset() and not tensor.untyped_storage().nbytes():
+            return 0  # data_ptr() would be just the offset
+        return tensor.data_ptr()
     except RuntimeError:
-        return False
+        return 0
 
 
 def mixed_sum(tensor: torch.Tensor) -> torch.Tensor:

@@ -30,6 +30,7 @@ MOST_GRAPH_CHARACTERS = 20_000
 _rows: list[list[Any]] = []
 _distinct: set[tuple[int, Site, bool]] = set()
 _paused = False
+_beneath: Any = None  # the mode that was innermost before ours
 _stays_on = False
 _names: weakref.WeakKeyDictionary[nn.Module, dict[int, str]] = weakref.WeakKeyDictionary()
 _makers: list[tuple[int, Site, str]] = [(-1, (), "")] * NODES_REMEMBERED  # who made each autograd node
@@ -93,20 +94,20 @@ def distinct_ops() -> int:
 
 
 def pause() -> None:
-    global _paused
+    global _paused, _beneath
     if not _paused and not _stays_on and _can_switch(_watcher):
         _watcher.__exit__(None, None, None)
-        _paused = True
+        _paused, _beneath = True, private("innermost_mode")()
 
 
 def resume() -> None:
     global _paused
-    if _paused and _can_switch(None):
+    if _paused and _can_switch(_beneath):
         _watcher.__enter__()
         _paused = False
 
 
-def _can_switch(innermost: Watcher | None) -> bool:
+def _can_switch(innermost: Any) -> bool:
     """Modes are a stack, one for each thread. Some code puts the thread's state back as it found it."""
     if threading.current_thread() is not threading.main_thread():
         return False

@@ -16,6 +16,8 @@ from .journal import journal
 from .patching import Observation, observe
 from .settings import settings
 
+STEPS_BETWEEN_LOOKS = 16  # for draws: a generator that has moved stays moved, and the end looks too
+
 
 @dataclass
 class Watched:
@@ -93,7 +95,8 @@ def write_step(**step: Any) -> None:
     global _taken
     if _taken == 0:
         environment.write_flags()
-    generators.look_for_draws()
+    if _taken % STEPS_BETWEEN_LOOKS == 0 or settings.trace:
+        generators.look_for_draws()
     operations.flush()
     journal.write("step", **step)
     _taken += 1
