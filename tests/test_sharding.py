@@ -230,7 +230,7 @@ def by_hand(rank, world_size, pick, wrapped=True, steps=24):
 
 SAME_INPUTS = {
     "in the same order": lambda rank, number: number % 5,
-    "a few steps apart": lambda rank, number: number + 2 * rank,
+    "some steps apart": lambda rank, number: number + 14 * rank,
     "in another order": lambda rank, number: random.Random(rank).sample(range(24), 24)[number],
 }
 OTHER_INPUTS = {
@@ -260,6 +260,13 @@ def test_other_inputs_with_no_loader_are_no_fault(name):
     assert run.findings == []
     status = {row.check: row.status for row in checklist([run._recording], [], 0)}
     assert status["Ranks train on different samples"] == ("not checked" if name == "constant" else "passed")
+
+
+def test_ranks_may_start_at_even_distances_round_the_data():
+    run = ddpkit.launch(
+        by_hand, args=(lambda rank, number: (number + 10 * rank) % 30,), world_size=3, device="cpu"
+    )
+    assert run.findings == []
 
 
 def test_ranks_that_exchange_activations_may_share_their_inputs():

@@ -11,7 +11,7 @@ from ..records.recording import Ranks
 from .drift_causes import UNMANAGED, Cause, cause_at, lone_step
 from .matching import POINT_TO_POINT
 from .passes import uses_join, where, with_caller
-from .replicas import Moment, Replicas, line_up, shared_calls
+from .replicas import Moment, Replicas, calls_before, line_up, shared_calls
 
 MOST_NAMES = 4
 NOT_JUDGED = "replica drift was not judged"
@@ -155,9 +155,7 @@ def _others_moved_on(replicas: Replicas, moment: Moment, steps: dict[int, Event]
             for call in later
         ):
             return False
-        stepped = any(
-            bisect_left(places, step.get("began", step["at"])) == moment[0] for step in process.events["step"]
-        )
+        stepped = any(bisect_left(places, calls_before(step)) == moment[0] for step in process.events["step"])
         if stepped or (process.state != "finished" and len(places) <= moment[0]):
             return False
     return replicas.managed

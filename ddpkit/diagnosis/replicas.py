@@ -48,6 +48,11 @@ def steps_of(process: Process) -> Iterator[Event]:
         latest[step["optimizer"]] = step["after"]
 
 
+def calls_before(step: Event) -> int:
+    """A step by hand is noticed late, and not at one moment on all ranks, so its own pass places it."""
+    return int(step["began"] if "began" in step else step["at"])
+
+
 def line_up(ranks: Ranks) -> list[Replicas]:
     """Steps pair up by the collectives before them: under Join, ranks' own step counts part."""
     found: dict[Any, Replicas] = {}
@@ -61,7 +66,7 @@ def line_up(ranks: Ranks) -> list[Replicas]:
             for replicas in sets[step["optimizer"]] if step["after"] else ():
                 if replicas.members not in shared:
                     shared[replicas.members] = shared_calls(process, replicas.members)
-                made = bisect_left(shared[replicas.members], step.get("began", step["at"]))
+                made = bisect_left(shared[replicas.members], calls_before(step))
                 since[id(replicas), made] += 1
                 replicas.moments.setdefault((made, since[id(replicas), made]), {})[rank] = step
     return list(found.values())

@@ -18,6 +18,7 @@ from .samples import data_finding
 
 FEWEST_DISTINCT = 3  # fewer inputs than this may be equal on purpose, or by chance
 IN_STEP = 0.8  # the share of passes that must be equal; ranks that pick among few batches meet now and then
+IN_STEP_IF_FRESH = 0.5  # where inputs hardly recur, chance explains none
 STRETCH = 3  # ranks that draw at random share single inputs, but hardly this many in a row
 FEWEST_REORDERED = 8
 SHARING_WORK = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all")
@@ -64,8 +65,12 @@ def _moves_activations(call: Call, team: list[int]) -> bool:
 def find(ranks: Ranks, team: list[int]) -> Finding | None:
     fed = {rank: fed_to(ranks[rank], team) for rank in team}
     judged = [rank for rank in team if fed[rank].can_be_judged]
+    distinct = len({given for rank in team for given in fed[rank].inputs})
     for number, first in enumerate(judged):
-        ways = {other: _repetition(fed[first].inputs, fed[other].inputs) for other in judged[number + 1 :]}
+        ways = {
+            other: _repetition(fed[first].inputs, fed[other].inputs, distinct, len(team))
+            for other in judged[number + 1 :]
+        }
         repeating = [other for other, way in ways.items() if way]
         if repeating:
             who = [first, *repeating]
@@ -84,22 +89,24 @@ def find(ranks: Ranks, team: list[int]) -> Finding | None:
     return None
 
 
-def _repetition(ours: list[str], theirs: list[str]) -> str:
-    """How one rank repeats another's inputs, in words; empty if it does not."""
+def _repetition(ours: list[str], theirs: list[str], distinct: int, readers: int) -> str:
+    """How one rank repeats another, in words; empty if it does not. `readers` ranks had `distinct` inputs."""
     equal = [x for x, y in zip(ours, theirs) if x == y]
-    if len(set(equal)) >= FEWEST_DISTINCT and len(equal) >= IN_STEP * min(len(ours), len(theirs)):
+    needed = IN_STEP if distinct < len(ours) else IN_STEP_IF_FRESH
+    if len(set(equal)) >= FEWEST_DISTINCT and len(equal) >= needed * min(len(ours), len(theirs)):
         return "in the same order"
-    # Two healthy ranks share nothing until they have been through the data once between them.
-    distinct = len({*ours, *theirs})
-    early_ours, early_theirs = ours[: distinct // 2], theirs[: distinct // 2]
-    if set(early_ours).isdisjoint(early_theirs):
+    # Healthy ranks share nothing until they have been through the data once between them.
+    share = distinct // readers
+    if set(ours[:share]).isdisjoint(theirs[:share]):
         return ""
-    shared = _stretches(early_ours) & _stretches(early_theirs)
-    if len(shared) >= max(2, len(_stretches(early_ours)) / 4):
-        return "a few steps apart"
+    our_starts, their_starts = _stretches(ours[:share]), _stretches(theirs[:share])
+    shifted = [run for run in our_starts.keys() & their_starts.keys() if our_starts[run] != their_starts[run]]
+    if len(shifted) > 1:
+        return "some steps apart"
     each_has_all = len(set(ours[:distinct])) == len(set(theirs[:distinct])) == distinct
     return "in another order" if each_has_all and distinct >= FEWEST_REORDERED else ""
 
 
-def _stretches(inputs: list[str]) -> set[tuple[str, ...]]:
-    return {tuple(inputs[start : start + STRETCH]) for start in range(len(inputs) - STRETCH + 1)}
+def _stretches(inputs: list[str]) -> dict[tuple[str, ...], int]:
+    """Each few inputs in a row, and where they start."""
+    return {tuple(inputs[start : start + STRETCH]): start for start in range(len(inputs) - STRETCH + 1)}
