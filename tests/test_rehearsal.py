@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+import ddpkit
 from ddpkit.probes.rehearsal import unmappable, wants_cuda
 
 SCRIPTS = Path(__file__).parent / "rehearsed"
@@ -105,3 +106,15 @@ def test_cuda_only_code_is_named(error, name):
 def test_a_fault_of_the_script_is_not_excused(error):
     error.__context__ = ModuleNotFoundError("No module named 'apex'", name="apex")
     assert unmappable(error) is None and not wants_cuda(error)
+
+
+def test_the_script_is_told_nccl_and_the_record_says_gloo():
+    def job(rank, world_size):
+        import torch.distributed as dist
+
+        dist.init_process_group("nccl")
+        dist.barrier()
+        return dist.get_backend()
+
+    run = ddpkit.check(job, on_cpu=True, init=False, repeats=1).runs[0]
+    assert (run.results, run.backend) == (["nccl", "nccl"], "gloo")

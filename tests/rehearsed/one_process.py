@@ -261,6 +261,32 @@ def check_compile_makes_one_graph():
     assert model.weight.grad.is_cuda
 
 
+def check_no_query_ends_a_rehearsal():
+    assert int(torch.version.cuda.split(".")[0]) >= 11 and torch.backends.cudnn.version() > 8000
+    assert torch.backends.cudnn.is_available() and torch.backends.cuda.is_built()
+    assert torch.cuda.nccl.version() >= (2, 10) and torch._C._cuda_getCompiledVersion() >= 11000
+    assert torch._C._cuda_getArchFlags().split() == torch.cuda.get_arch_list()
+    assert torch._C._cuda_getDeviceCount() == 2 and torch.get_device_module() is torch.cuda
+    assert torch.cuda.get_allocator_backend() == "native" and torch.cuda.get_sync_debug_mode() == 0
+    assert torch.cuda.get_per_process_memory_fraction() == 1 and not torch.cuda.tunable.is_enabled()
+    assert torch.cuda.get_device_properties(1).shared_memory_per_block > 0
+
+
+def check_torch_still_knows_its_own_build():
+    as_torch = {"__name__": "torch.probe", "torch": torch}
+    assert eval("torch.version.cuda", as_torch) == vars(torch.version)["cuda"]
+    assert torch.cuda._is_compiled() == ("_cuda_getDeviceCount" in vars(torch._C))
+
+
+def check_torchrun_counts_the_pretend_gpus():
+    from torch.distributed.run import determine_local_world_size
+
+    rehearsal.install(3)
+    counted = [determine_local_world_size(word) for word in ("gpu", "auto")]
+    rehearsal.install(2)
+    assert counted == [3, 3]
+
+
 def check_what_cannot_be_mapped_is_named():
     for code, name in {
         "torch.cuda.CUDAGraph()": "CUDA graphs",

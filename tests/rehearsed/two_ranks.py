@@ -98,6 +98,8 @@ def worker(rank, store):
     total, words = torch.tensor([rank + 1.0], device=device), [f"from {rank}"]
     dist.all_reduce(total, group=dist.new_group([0, 1], backend="cpu:gloo,cuda:nccl"))
     dist.broadcast_object_list(words, src=1, device=device)
+    groups = None, dist.new_group([0, 1]), dist.new_group([0, 1], backend="gloo")
+    assert [dist.get_backend(group) for group in groups] == [dist.Backend.NCCL, "nccl", "gloo"]
     sync_batch_norm_matches_one_big_batch(rank)
     ddp_moves_its_inputs(rank)
 

@@ -14,6 +14,7 @@ import torch.cuda.nccl
 from .devices import gpu_of, gpus, index_of, storage_of
 from .patching import Function, constant, for_script, replace
 
+NCCL_VERSION = (2, 27, 0)
 _NOTHING = (
     "init empty_cache ipc_collect set_per_process_memory_fraction set_sync_debug_mode "
     "reset_peak_memory_stats reset_max_memory_allocated reset_max_memory_cached "
@@ -41,6 +42,18 @@ class Properties:
     is_integrated: int = 0
     is_multi_gpu_board: int = 0
     uuid: str = "00000000-0000-0000-0000-000000000000"
+    gcnArchName: str = name
+    pci_bus_id: int = 0
+    pci_device_id: int = 0
+    pci_domain_id: int = 0
+    clock_rate: int = 1_410_000
+    memory_clock_rate: int = 1_215_000
+    memory_bus_width: int = 5120
+    max_threads_per_block: int = 1024
+    regs_per_multiprocessor: int = 65536
+    shared_memory_per_block: int = 48 << 10
+    shared_memory_per_block_optin: int = 163 << 10
+    shared_memory_per_multiprocessor: int = 164 << 10
 
 
 def _set_device(device: Any) -> None:
@@ -85,6 +98,11 @@ class _LegacyType(type):
     @property
     def dtype(cls) -> Any:
         return getattr(torch, cls.__name__).dtype
+
+
+def _refuse_graph(*args: Any, **kwargs: Any) -> None:
+    """A CUDA build would only say that it has no driver."""
+    raise RuntimeError("a CUDAGraph needs a real GPU")
 
 
 def _install_legacy_types() -> None:
@@ -155,12 +173,13 @@ def install() -> None:
     )
     for name in ("_record_memory_history", "_dump_snapshot"):
         setattr(torch.cuda.memory, name, constant(None))
-    replace(torch.cuda.nccl, version=constant((2, 27, 0)))
+    replace(torch.cuda.nccl, version=constant(NCCL_VERSION))
     replace(torch.cuda.profiler, start=constant(None), stop=constant(None))
     replace(torch.cuda.nvtx, **{name: constant(0) for name in ("range_push", "range_pop", "mark")})
     replace(torch.cuda.nvtx, range_start=constant(0), range_end=constant(None))
     # A script may allow only the fused attention kernels, which on the CPU refuse dropout.
     replace(torch._C, _set_sdp_use_math=constant(None))
+    replace(torch.cuda.CUDAGraph, __init__=_refuse_graph)
     _install_accelerator()
     _install_legacy_types()
     # A DataLoader that sees no GPU already skips pinning. Only its complaint is out of place.

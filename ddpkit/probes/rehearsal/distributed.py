@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from typing import Any
 
 import torch
@@ -13,6 +14,38 @@ from torch.utils._pytree import tree_map_only
 
 from .devices import gpus, index_of, names_gpu
 from .patching import Function, constant, edit_arguments, for_script, replace
+
+
+_asked_for: dict[str, str] = {}  # the backend that the script believes a group to have, by the group's name
+
+
+def _remembering_backend(create: Function) -> Function:
+    """`create` is init_process_group or new_group."""
+
+    @functools.wraps(create)
+    def remembering(*args: Any, **kwargs: Any) -> Any:
+        asked = inspect.signature(create).bind(*args, **kwargs).arguments.get("backend")
+        is_first = not dist.is_initialized()
+        group = create(*args, **kwargs)
+        if is_first:
+            _asked_for.clear()
+            group, asked = dist.group.WORLD, asked or "nccl"
+        if asked and isinstance(group, dist.ProcessGroup):
+            _asked_for[group.group_name] = str(asked).lower()
+        return group
+
+    return remembering
+
+
+def _as_asked_for(get_backend: Function) -> Function:
+    """A group that names no backend has the default group's."""
+
+    def answer(group: Any = None) -> Any:
+        actual = get_backend(group)  # it raises for a group that does not exist
+        names = [known.group_name for known in (group, dist.group.WORLD) if known is not None]
+        return next((_asked_for[name] for name in names if name in _asked_for), actual)
+
+    return functools.wraps(get_backend)(for_script(answer, get_backend))
 
 
 def _use_gloo(arguments: dict[str, Any]) -> None:
@@ -76,9 +109,13 @@ def install() -> None:
     }
     for name, edit in edits.items():
         function = edit_arguments(getattr(dist, name), edit)
+        if name in ("init_process_group", "new_group"):
+            function = _remembering_backend(function)
         for module in (dist, distributed_c10d, device_mesh):
             if hasattr(module, name):
                 setattr(module, name, function)
+    for module in (dist, distributed_c10d):
+        replace(module, get_backend=_as_asked_for(module.get_backend))
     replace(dist, is_nccl_available=for_script(constant(True), constant(False)))
     replace(device_mesh.DeviceMesh, __init__=edit_arguments(device_mesh.DeviceMesh.__init__, _mesh_on_cpu))
     ddp = DistributedDataParallel

@@ -44,6 +44,7 @@ _MESSAGES = {
     r"must be an? CUDA tensor|\.is_cuda\(\)|Not implemented on (the )?CPU": "a CUDA extension",
     r"invalid device ordinal: .* in a rehearsal": "a GPU beyond those of the rehearsal",
     r"nvidia-smi": "nvidia-smi",
+    r"cufft_plan_cache": "cuFFT's plan cache",
     r"FSDP needs a non-CPU accelerator|FSDP does not support CPU": "FullyShardedDataParallel (FSDP1)",
     r"ProcessGroupNCCL": "NCCL's own options",
     r"Gloo.* does not support|Cannot use ReduceOp\.\w+ with Gloo": "a collective that Gloo lacks",

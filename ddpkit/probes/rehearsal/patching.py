@@ -12,6 +12,7 @@ import torch
 
 Function = Callable[..., Any]
 _INSIDERS = ("torch", "ddpkit")
+_LAUNCHERS = ("torch.distributed.run", "torch.distributed.launch")  # they only count GPUs, to start ranks
 
 
 def caller() -> str:
@@ -24,7 +25,7 @@ def caller() -> str:
 
 def is_script(module: str) -> bool:
     """Torch's compiler, loaders and optimizers would reach for a real GPU if they were told of one."""
-    return module.partition(".")[0] not in _INSIDERS
+    return module in _LAUNCHERS or module.partition(".")[0] not in _INSIDERS
 
 
 def replace(owner: object, **functions: Any) -> None:

@@ -1,0 +1,97 @@
+"""What scripts print of their set-up: versions, libraries and settings. No such query ends a rehearsal.
+
+A CUDA build of torch knows its own versions without a GPU, and those answers stay. The rest are made up.
+"""
+
+from __future__ import annotations
+
+import collections
+from types import ModuleType
+from typing import Any
+
+import torch
+import torch.cuda.tunable
+
+from .cuda_api import NCCL_VERSION, Properties
+from .devices import gpus
+from .patching import Function, caller, constant, for_script, is_script, replace
+
+CUDA_VERSION, CUDA_NUMBER, CUDNN_NUMBER = "12.8", 12080, 91000
+
+
+class _Version(ModuleType):
+    """`torch.version` of a CPU build, whose `cuda` is None. Torch itself must go on seeing that."""
+
+    @property
+    def cuda(self) -> str | None:
+        return CUDA_VERSION if is_script(caller()) else None
+
+
+def install() -> None:
+    if torch.version.cuda is None:
+        torch.version.__class__ = _Version
+        _answer(torch.backends.cudnn, version=constant(CUDNN_NUMBER), is_available=constant(True))
+        _answer(torch.backends.cuda, is_built=constant(True))
+    for module in (torch.cuda, torch.cuda.memory):
+        _answer(
+            module,
+            get_allocator_backend=constant("native"),
+            get_per_process_memory_fraction=constant(1.0),
+            get_sync_debug_mode=constant(0),
+            memory_snapshot=lambda *args, **kwargs: [],
+        )
+    _answer(torch.accelerator, get_device_capability=constant({"supported_dtypes": {torch.float32}}))
+    _answer(
+        torch.cuda.tunable,
+        is_enabled=constant(False),
+        tuning_is_enabled=constant(False),
+        record_untuned_is_enabled=constant(False),
+        get_filename=constant(""),
+        get_max_tuning_duration=constant(0),
+        get_max_tuning_iterations=constant(0),
+        get_rotating_buffer_size=constant(0),
+        get_results=constant(()),
+        get_validators=constant(()),
+    )
+    module_for = torch.get_device_module
+    _answer(torch, get_device_module=lambda device=None: module_for(device or "cuda"))
+    _answer_private_queries()
+
+
+def _answer(owner: Any, **answers: Function) -> None:
+    """Give the script these answers, to those of the queries that this release of torch has."""
+    for name, answer in answers.items():
+        if hasattr(owner, name):
+            setattr(owner, name, for_script(answer, getattr(owner, name)))
+
+
+def _answer_private_queries() -> None:
+    """Torch tells its own build by which of these exist, so on a CPU build only the script finds them."""
+    gpu = Properties()
+    major, minor, patch = NCCL_VERSION
+    of_the_build = {
+        "_cuda_getCompiledVersion": constant(CUDA_NUMBER),
+        "_cuda_getAllocatorBackend": constant("native"),
+        "_nccl_version_suffix": constant(b""),
+    }
+    of_the_gpus = {
+        "_nccl_version": constant(major << 32 | minor << 16 | patch),
+        "_cuda_getArchFlags": constant(f"sm_{gpu.major}{gpu.minor}"),
+        "_cuda_getDeviceCount": lambda: gpus.count,
+        "_cuda_getDevice": lambda: gpus.current,
+        "_cuda_getMemoryFraction": constant(1.0),
+        "_cuda_memoryStats": lambda device: collections.defaultdict(int),
+        "_cuda_canDeviceAccessPeer": constant(True),
+        "_cuda_isCurrentStreamCapturing": constant(False),
+        "_cuda_isHistoryEnabled": constant(False),
+        "_accelerator_getDeviceIndex": lambda: gpus.current,
+    }
+    _answer(torch._C, **of_the_gpus)
+    answers = of_the_build | of_the_gpus
+
+    def find_missing(name: str) -> Function:
+        if name in answers and is_script(caller()):
+            return answers[name]
+        raise AttributeError(f"module 'torch._C' has no attribute {name!r}")
+
+    replace(torch._C, __getattr__=find_missing)
