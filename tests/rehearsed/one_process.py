@@ -272,6 +272,14 @@ def check_no_query_ends_a_rehearsal():
     assert torch.cuda.get_device_properties(1).shared_memory_per_block > 0
 
 
+def check_queries_compile():
+    def asks(x):
+        known = torch.version.cuda, torch.backends.cudnn.is_available(), torch.backends.cuda.is_built()
+        return x + len(known) + (torch.get_device_module("cpu") is torch.cpu)
+
+    assert torch.compile(asks, backend="eager", fullgraph=True)(torch.zeros(1)).item() == 4
+
+
 def check_torch_still_knows_its_own_build():
     as_torch = {"__name__": "torch.probe", "torch": torch}
     assert eval("torch.version.cuda", as_torch) == vars(torch.version)["cuda"]

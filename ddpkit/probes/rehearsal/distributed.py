@@ -15,7 +15,6 @@ from torch.utils._pytree import tree_map_only
 from .devices import gpus, index_of, names_gpu
 from .patching import Function, constant, edit_arguments, for_script, replace
 
-
 _asked_for: dict[str, str] = {}  # the backend that the script believes a group to have, by the group's name
 
 

@@ -55,6 +55,7 @@ def install() -> None:
     )
     module_for = torch.get_device_module
     _answer(torch, get_device_module=lambda device=None: module_for(device or "cuda"))
+    vars(torch.get_device_module).update(vars(module_for))  # the compiler looks for its `__wrapped__`
     _answer_private_queries()
 
 
