@@ -114,6 +114,36 @@ def test_a_script_that_counts_on_its_size_is_not_blamed(costly_epochs, how):
     assert not errors(result) and "the shortening may be why" in result.reason
 
 
+def test_a_script_that_needs_longer_epochs_gets_them(costly_epochs):
+    def train(rank, world_size):
+        model, optimizer = setup(rank)
+        loader = sharded(80000)
+        for number, batch in enumerate(loader):
+            step(model, optimizer, batch)
+            if number % (len(loader) // 100) == 0:
+                print(number)
+
+    result = reach(train)
+    assert (errors(result), result.reason, result.epochs) == ([], "", 1)
+
+
+@pytest.mark.parametrize("uneven", [False, True])
+def test_batches_of_mixed_sizes_excuse_a_clash_of_sizes_but_no_hang(costly_epochs, uneven):
+    def train(rank, world_size):
+        model, optimizer = setup(rank)
+        sizes = sorted([2, 4] * 500, reverse=bool(rank)) + [2] * (rank and uneven)
+        seen = 0
+        for batch in DataLoader(torch.randn(4, 4), batch_sampler=[list(range(size)) for size in sizes]):
+            step(model, optimizer, batch)
+            seen += len(batch)
+        dist.all_reduce(torch.zeros(seen))
+
+    result = reach(train)
+    kinds = {finding.kind for finding in errors(result)} - {"data-overlap"}
+    assert kinds == ({"collective-mismatch"} if uneven else set())
+    assert ("the shortening may be why" in result.reason) != uneven
+
+
 def test_cheap_whole_epochs_settle_a_doubt(monkeypatch):
     monkeypatch.setattr(shorten, "CHEAP_SECONDS", 1e9)
     result = reach(counting, "asserts")

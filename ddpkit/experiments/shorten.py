@@ -19,6 +19,7 @@ from dataclasses import dataclass, field
 
 from ..diagnosis.epochs import Epoch, epochs_of
 from ..diagnosis.failures import culprits
+from ..diagnosis.matching import Pairing
 from ..diagnosis.single_run import coverage
 from ..records.finding import Finding, count, errors_in
 from ..records.process import Process
@@ -26,7 +27,9 @@ from ..run import Run
 from .laboratory import Laboratory
 
 EPOCHS = 2
+FIRST_STEPS = 2  # are the same as in the first run, as the cut comes after them
 FEWEST_BATCHES = 8
+ROOMY_BATCHES = 128  # for a script that cannot do with so few, as with `step % (len(loader) // 100)`
 MOST_STEPS = 400  # shards can be so uneven that one rank's epoch stays long
 CHEAP_SECONDS = 30.0  # of training, for whole epochs
 # What a script meets when it has had fewer batches than it counted on.
@@ -94,11 +97,16 @@ def reach_the_end(laboratory: Laboratory, first_run: Run) -> Shortened:
     ranks = list(first_run._recording.ranks.values())
     if reason := _obstacle(ranks):
         return Shortened(reason=reason)
-    plan = _plan(ranks)
+    return _follow(laboratory, _plan(ranks), first_run)
+
+
+def _follow(laboratory: Laboratory, plan: Plan, first_run: Run) -> Shortened:
     run = _run_shortened(laboratory, plan, "with shortened epochs")
     result = Shortened(run, _new_findings(run, first_run), epochs=int(coverage(run._recording)["epochs"]))
     for finding in result.findings:
-        finding.notes.append(f"this came from a run with shortened epochs, whose steps are counted: {plan}")
+        finding.notes.append(
+            f"this came from a run with shortened epochs, and steps count as in that run: {plan}"
+        )
     if run.outcome == "failed" and _is_in_doubt(run):
         return _put_to_the_test(laboratory, plan, first_run, run, result)
     if run.outcome == "timed-out":
@@ -153,7 +161,13 @@ def _new_findings(run: Run, first_run: Run) -> list[Finding]:
         dataclasses.replace(finding, notes=list(finding.notes))
         for finding in run.findings
         if finding.kind not in known_errors and finding.headline not in known_notes
+        if not _is_drift_from_the_start(finding)
     ]
+
+
+def _is_drift_from_the_start(finding: Finding) -> bool:
+    """The first run saw those steps too, and more of what followed, such as weights averaged now and then."""
+    return finding.kind == "replica-drift" and finding.step is not None and finding.step <= FIRST_STEPS
 
 
 def _crashed(run: Run) -> list[Process]:
@@ -164,10 +178,15 @@ def _crashed(run: Run) -> list[Process]:
 
 
 def _was_cut_unequally(run: Run) -> bool:
-    """Whether ranks may have lost different numbers of batches, or of samples."""
+    """Whether ranks lost different numbers of batches, or disagree on a size after losing mixed sizes."""
     processes = run._recording.processes
-    of_mixed_sizes = any(not cut["one_size"] for process in processes for cut in process.events["cut"])
-    return of_mixed_sizes or any(process.events["unequal-cut"] for process in processes)
+    if any(process.events["unequal-cut"] for process in processes):
+        return True
+    if all(cut["one_size"] for process in processes for cut in process.events["cut"]):
+        return False
+    ranks = run._recording.ranks
+    clash = Pairing(ranks).first_clash()
+    return clash is not None and len({ranks[rank].calls[at].site for rank, at in clash.calls.items()}) == 1
 
 
 def _is_in_doubt(run: Run) -> bool:
@@ -192,6 +211,9 @@ def _put_to_the_test(
     if _is_no_matter_of_counting(laboratory, plan, run):
         failure.notes.append("it failed in the same way with epochs of another length")
         return result
+    roomy = dataclasses.replace(plan, keep=ROOMY_BATCHES)
+    if not result.epochs and plan.keep < roomy.keep:
+        return _follow(laboratory, roomy, first_run)
     reason = "the run with shortened epochs failed, and the shortening may be why"
     doubt = Finding("not-checked", "note", reason, failure.ranks, locations=failure.locations)
     doubt.notes.append(failure.headline)
@@ -219,6 +241,8 @@ def _looks_like_counting(process: Process) -> bool:
     end = process.last("end")
     if not process.events["cut"] or end.get("how") != "raised":  # the first run got further, or it gave up
         return True
+    if end["error"].startswith("ValueError") and process.last("epoch").get("complete"):
+        return True  # after the loop: a metric may miss a class that was cut out
     line = end["site"][0].source if end["site"] else ""
     return bool(COUNTING_ERROR.match(end["error"]) or COUNTING_LINE.match(line))
 
