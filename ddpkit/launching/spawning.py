@@ -165,7 +165,7 @@ class Desk:
     """In the supervisor: where the script's requests arrive."""
 
     def __init__(self, address: str) -> None:
-        self.listener = socket.create_server(address, family=socket.AF_UNIX)  # type: ignore[arg-type]
+        self.listener = socket.create_server(address, family=socket.AF_UNIX)
         self.listener.setblocking(False)
         self.lines: dict[str, Connection] = {}  # by the name of the process that was asked for
 

@@ -274,7 +274,7 @@ def check_no_query_ends_a_rehearsal():
 
 def check_queries_compile():
     def asks(x):
-        known = torch.version.cuda, torch.backends.cuda.is_built()
+        known = torch.version.cuda, torch.cuda.is_available()
         return x + len(known) + (torch.get_device_module("cpu") is torch.cpu)
 
     assert torch.compile(asks, backend="eager", fullgraph=True)(torch.zeros(1)).item() == 3

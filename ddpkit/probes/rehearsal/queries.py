@@ -70,12 +70,12 @@ def _answer_private_queries() -> None:
     """Torch tells its own build by which of these exist, so on a CPU build only the script finds them."""
     gpu = Properties()
     major, minor, patch = NCCL_VERSION
-    of_the_build = {
+    of_the_build: dict[str, Function] = {
         "_cuda_getCompiledVersion": constant(CUDA_NUMBER),
         "_cuda_getAllocatorBackend": constant("native"),
         "_nccl_version_suffix": constant(b""),
     }
-    of_the_gpus = {
+    of_the_gpus: dict[str, Function] = {
         "_nccl_version": constant(major << 32 | minor << 16 | patch),
         "_cuda_getArchFlags": constant(f"sm_{gpu.major}{gpu.minor}"),
         "_cuda_getDeviceCount": lambda: gpus.count,
