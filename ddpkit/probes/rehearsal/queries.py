@@ -6,6 +6,7 @@ A CUDA build of torch knows its own versions without a GPU, and those answers st
 from __future__ import annotations
 
 import collections
+import functools
 from types import ModuleType
 from typing import Any
 
@@ -53,9 +54,7 @@ def install() -> None:
         get_results=constant(()),
         get_validators=constant(()),
     )
-    module_for = torch.get_device_module
-    _answer(torch, get_device_module=lambda device=None: module_for(device or "cuda"))
-    vars(torch.get_device_module).update(vars(module_for))  # the compiler looks for its `__wrapped__`
+    _default_to_the_cuda_module()
     _answer_private_queries()
 
 
@@ -64,6 +63,15 @@ def _answer(owner: Any, **answers: Function) -> None:
     for name, answer in answers.items():
         if hasattr(owner, name):
             setattr(owner, name, for_script(answer, getattr(owner, name)))
+
+
+def _default_to_the_cuda_module() -> None:
+    """The compiler knows this function only as a cache around torch's own, so ours looks like one."""
+    module_for = torch.get_device_module
+    ask = for_script(lambda device=None: module_for(device or "cuda"), module_for)
+    uncached = functools.lru_cache(maxsize=0)(ask)
+    replace(uncached, __wrapped__=module_for.__wrapped__)
+    replace(torch, get_device_module=uncached)
 
 
 def _answer_private_queries() -> None:
