@@ -6,18 +6,18 @@ import torch.distributed as dist
 from support import errors, only_error, setup, sources, step
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
-from ddpkit.checking import prepare
+from ddpkit.checking import Options, prepare
 from ddpkit.experiments import shorten
 from ddpkit.experiments.laboratory import Laboratory
-from ddpkit.launching.supervisor import run_job
 from ddpkit.probes.shortening import INDEX_SAMPLER, Cut, ShortenedSampler, choose_cut
-from ddpkit.run import Run
+from ddpkit.views.live import check_view
 
 
 def reach(function, *args, steps=6):
-    job = prepare(function, 1, steps, False, {"args": args, "device": "cpu", "timeout": 120})
-    laboratory = Laboratory(job, lambda variant, purpose: Run(run_job(variant)))
-    return shorten.reach_the_end(laboratory, laboratory.run())
+    job = prepare(function, Options(repeats=1, steps=steps), {"args": args, "device": "cpu", "timeout": 120})
+    with check_view() as view:
+        laboratory = Laboratory(job, view)
+        return shorten.reach_the_end(laboratory, laboratory.run())
 
 
 @pytest.fixture
