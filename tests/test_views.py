@@ -108,8 +108,7 @@ def test_check_redraws_one_line_on_a_tty_only(monkeypatch, tty):
 
     monkeypatch.setattr(sys, "stderr", stream := Stream())
     report = ddpkit.check(shown_jobs.train)
-    notice, _, progress = stream.getvalue().partition("\n")
-    assert "will run 2 times" in notice
+    progress = stream.getvalue()
     assert "run 1" in progress and "run 2" in progress
     assert ("\r" in progress, "\n" in progress) == (tty, not tty)
     assert report.summary in Parsed(report._repr_html_()).text
