@@ -9,6 +9,7 @@ import torch.distributed as dist
 from _measuring import show
 
 import ddpkit
+from ddpkit.records.events import Log
 
 
 def mismatch(rank: int, world_size: int) -> None:
@@ -37,7 +38,7 @@ for job, limit in ((mismatch, 1), (cycle, 3)):
     delays = []
     for _ in range(5):
         run = ddpkit.launch(job, allow_failure=True, device="cpu")
-        delays.append(time.time() - run._recording.ranks[1].last("log")["values"]["reached"])
+        delays.append(time.time() - run._recording.ranks[1].last(Log)["values"]["reached"])
     show(
         f"verdict on a {job.__name__}, slowest of 5",
         f"{max(delays):.2f} s",
@@ -71,7 +72,7 @@ show("added by watching", f"{(watched - plain) * 1e6:.0f} us")
 show("added by DETAIL", f"{(detail - plain) * 1e6:.0f} us")
 
 short, long = (ddpkit.launch(all_reduces, args=(count,), device="cpu") for count in (10_000, 100_000))
-growth = long._recording.info["seconds"] / short._recording.info["seconds"]
+growth = long._recording.info.seconds / short._recording.info.seconds
 memory = long.results[0][1] - short.results[0][1]
 show("time, 100,000 collectives against 10,000", f"{growth:.1f} x", "linear", growth < 12.5)
 show("a rank's memory, the same", f"{memory:+.1f} MB", "flat", memory < 2)

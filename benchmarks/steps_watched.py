@@ -99,7 +99,7 @@ show(
 
 for watch in ("steps", "ops"):
     short, long = run(watch, tiny, 500), run(watch, tiny, 5000)
-    took = long._recording.info["seconds"] / short._recording.info["seconds"]
+    took = long._recording.info.seconds / short._recording.info.seconds
     size = len(long._recording.ranks[0].text) / len(short._recording.ranks[0].text)
     memory = long.results[0][1] - short.results[0][1]
     show(

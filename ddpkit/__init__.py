@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from . import ops
-    from .checking import check
-    from .comparison import compare
-    from .in_rank import device, log, seed_everything
-    from .jobs import launch
-    from .panel import explore
+    from .api.check import check
+    from .api.compare import compare
+    from .api.in_rank import device, log, seed_everything
+    from .api.launch import launch
+    from .api.run import JobFailed, Run, load
+    from .notebook.panel import explore
     from .records.finding import Finding
-    from .run import JobFailed, Run, load
 
 __all__ = [
     "Finding",

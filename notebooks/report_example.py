@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 import ddpkit
-from ddpkit.course.files import DATA
+from ddpkit.notebook.files import DATA
 
 
 def train(epochs: int, lr: float) -> None:

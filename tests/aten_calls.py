@@ -3,7 +3,7 @@
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ddpkit.diagnosis.gpu_table import lookup
+from ddpkit.diagnosis.gpu.table import lookup
 
 
 class TableHits(TorchDispatchMode):

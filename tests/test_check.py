@@ -9,7 +9,6 @@ from support import only_error, setup, sources, step
 from torch.distributed.algorithms.join import Join
 
 import ddpkit
-from ddpkit import cli
 
 TRAINS = """
 import sys, torch, torch.distributed as dist

@@ -2,8 +2,8 @@
 
 import pytest
 
-from ddpkit.course import parameters as p
 from ddpkit.course.executing import LessonFailed, chosen_lessons, execute
+from ddpkit.notebook import parameters as p
 
 RULES = {"world_size": p.whole(2, 8), "lr": p.number(0)}
 

@@ -10,8 +10,8 @@ from torch import nn
 from ddpkit import ops
 from ddpkit.course.gpu_examples import CONTROLS, EXAMPLES, Inputs
 from ddpkit.course.gpu_measure import measure_gpu_ops
-from ddpkit.diagnosis import gpu_table
-from ddpkit.diagnosis.gpu_table import lookup, rows
+from ddpkit.diagnosis.gpu import table as gpu_table
+from ddpkit.diagnosis.gpu.table import lookup, rows
 
 ROWS = rows(torch.__version__)
 RELEASES = [f"2.{minor}.0" for minor in range(9, 15)]

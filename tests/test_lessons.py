@@ -8,9 +8,9 @@ import pytest
 
 from ddpkit.course.checks import CHECKS
 from ddpkit.course.executing import chosen_lessons, execute
-from ddpkit.course.files import lessons
 from ddpkit.course.questions import all_questions
 from ddpkit.course.refresh import absolute_paths
+from ddpkit.notebook.files import lessons
 
 # Patterns that a lesson's outputs must show, in this order.
 CLAIMS = {

@@ -10,8 +10,8 @@ import pytest
 from shown_jobs import train
 
 import ddpkit
+from ddpkit.notebook import controls
 from ddpkit.records.errors import BadInput
-from ddpkit.views import controls
 
 
 @pytest.mark.parametrize(

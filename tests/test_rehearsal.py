@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import ddpkit
-from ddpkit.probes.rehearsal import unmappable, wants_cuda
+from ddpkit.rehearsal import unmappable, wants_cuda
 
 SCRIPTS = Path(__file__).parent / "rehearsed"
 CHECKS = re.findall(r"^def (check_\w+)", (SCRIPTS / "one_process.py").read_text(), re.MULTILINE)
@@ -43,7 +43,7 @@ def test_ddp_fsdp2_accelerate_and_lightning_train_on_gloo(tmp_path):
 
 
 def test_importing_the_package_does_not_import_torch():
-    code = "import json, sys, ddpkit.probes.rehearsal; print(json.dumps({'torch': 'torch' in sys.modules}))"
+    code = "import json, sys, ddpkit.rehearsal; print(json.dumps({'torch': 'torch' in sys.modules}))"
     assert run("-c", code) == [{"torch": False}]
 
 

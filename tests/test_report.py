@@ -15,8 +15,8 @@ import psutil
 import pytest
 
 from ddpkit import cli
-from ddpkit.course.files import NOTEBOOKS
-from ddpkit.reporting import Evidence, Plan
+from ddpkit.notebook.files import NOTEBOOKS
+from ddpkit.report.evidence import Evidence, Plan
 
 SCRIPT = """\
 import sys, time, torch, torch.distributed as dist

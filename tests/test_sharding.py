@@ -17,6 +17,7 @@ from torch.utils.data import (
 )
 
 import ddpkit
+from ddpkit.records.events import Batch
 from ddpkit.views.checklist import checklist
 
 
@@ -157,7 +158,7 @@ HEALTHY = {
 @pytest.mark.parametrize("name", HEALTHY)
 def test_no_false_alarm(name):
     run = ddpkit.launch(train, args=(HEALTHY[name],), device="cpu")
-    assert run._recording.ranks[0].events["batch"]
+    assert run._recording.ranks[0].all(Batch)
     assert run.findings == []
 
 

@@ -6,7 +6,7 @@ import torch.distributed as dist
 from support import errors, only_error, setup, sources, step
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
-from ddpkit.checking import Options, prepare
+from ddpkit.api.check import Options, prepare
 from ddpkit.experiments import shorten
 from ddpkit.experiments.laboratory import Laboratory
 from ddpkit.probes.shortening import INDEX_SAMPLER, Cut, ShortenedSampler, choose_cut

@@ -7,9 +7,9 @@ import sys
 from support import is_gone, only_error
 
 import ddpkit
+from ddpkit.api.run import Run
 from ddpkit.launching.supervisor import run_job
 from ddpkit.launching.targets import script_job
-from ddpkit.run import Run
 
 TELLS_ALL = """
 import json, os, random, sys

@@ -193,7 +193,7 @@ def test_ranks_differ_by_more_than_colour():
 
 def test_heavy_libraries_load_only_when_something_is_drawn():
     code = """if True:
-        import sys, ddpkit.cli, ddpkit.jobs
+        import sys, ddpkit.cli, ddpkit.api.launch
         print(sorted({"matplotlib", "pandas", "IPython", "ipywidgets", "jinja2"} & set(sys.modules)))
         from ddpkit.views.style import new_figure
         new_figure()[0].png()

@@ -9,8 +9,8 @@ import torch.distributed as dist
 from support import errors, setup, step
 
 import ddpkit
-from ddpkit.diagnosing import diagnose_folders
-from ddpkit.diagnosis.clocks import without_clocks
+from ddpkit.cli.diagnose import diagnose_folders
+from ddpkit.diagnosis.repeats.clocks import without_clocks
 from ddpkit.views.checklist import checklist
 
 

@@ -16,12 +16,11 @@ import nbformat
 import pytest
 import torch
 
-from ddpkit import doctor
-from ddpkit.cli import main
+from ddpkit.cli import doctor, main
 from ddpkit.course import load_digits, predict
-from ddpkit.course.files import DATA, lessons
 from ddpkit.course.handouts import handout
 from ddpkit.course.questions import all_questions
+from ddpkit.notebook.files import DATA, lessons
 
 DDPKIT = [sys.executable, "-m", "ddpkit"]
 

@@ -46,7 +46,7 @@ def _init(options: argparse.Namespace) -> int:
 
 
 def _doctor(options: argparse.Namespace) -> int:
-    from ..doctor import examine
+    from ..cli.doctor import examine
 
     return examine()
 

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 from torch.utils.data import TensorDataset
 
-from .files import DATA
+from ..notebook.files import DATA
 
 TRAINING_IMAGES = 1440  # divides evenly among 2, 3, 4, 5, 6 or 8 ranks
 

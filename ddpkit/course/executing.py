@@ -10,8 +10,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from ..notebook.files import lessons
 from ..records.errors import BadInput
-from .files import lessons
 
 KERNEL = {"display_name": "Python 3 (ipykernel)", "language": "python", "name": "python3"}
 STATIC_TYPES = ("text/plain", "text/html", "image/png")

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from torch.utils.data import TensorDataset
 
-from ..run import Run
+from ..api.run import Run
 from ..views.palette import BAD, FAINT, INK, MUTED
 from ..views.style import Picture, new_figure, rank_style
 from .digits import load_digits

@@ -9,7 +9,7 @@ import pandas as pd
 import torch
 
 from ddpkit.course.gpu_examples import CONTROLS, EXAMPLES, Example, Inputs
-from ddpkit.diagnosis.gpu_table import rows
+from ddpkit.diagnosis.gpu.table import rows
 
 
 def measure_gpu_ops(device: torch.device | str = "cuda", repeats: int = 20) -> pd.DataFrame:

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from .parameters import Rule, choice, validate, whole
+from ..notebook.parameters import Rule, choice, validate, whole
 
 MOST_RANKS = 8  # past this the figures are unreadable and launches start cold
 

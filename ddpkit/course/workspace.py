@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
+from ..notebook.files import DATA, NOTEBOOKS, lessons
 from ..records.errors import BadInput
 from ..records.finding import count
 from .executing import need_lab_extra
-from .files import DATA, NOTEBOOKS, lessons
 
 DEFAULT_FOLDER = Path("ddpkit-lessons")
 

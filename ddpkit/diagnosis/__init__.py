@@ -1,1 +1,5 @@
-"""Records in, findings out, one file a kind. No torch, no processes, no widgets."""
+"""Records in, outcomes out. No torch, no processes, no widgets.
+
+There is a folder for each question, and in it a file for each kind of finding. single_run.py asks them all,
+and checklist.py turns their answers into a verdict.
+"""

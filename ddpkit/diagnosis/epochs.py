@@ -1,30 +1,44 @@
-"""A rank's passes over its loaders, and which batches it trained on."""
+"""A rank's passes over its loaders, and which batches it trained on.
 
+Nothing says that a loader is for training. A batch counts as trained on when a backward pass runs before
+its loader's next batch comes, unless the model only looked at it under no_grad():
+
+    batch  forward  backward   batch  forward (no grad)   batch
+    └─────── trained ───────┘  └───── only evaluated ────┘
+"""
+
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from ..records.events import Event, Site
+from ..records.calls import Site
+from ..records.events import Backward, Batch, EpochEdge, Event, Forward, GradCall, Loader
 from ..records.process import Process
 
 Sample = int | str  # an index into the data set, or a fingerprint of the content
+LoaderLines = tuple[tuple[str, int], ...]  # the files and lines that make and read a loader
+MOST_FORWARDS = 64  # kept for one batch; a loader that was dropped would otherwise collect them all
 
 
 @dataclass
 class Epoch:
-    loader: Event
+    loader: Loader
     site: Site
     length: int | None
-    batches: list[Event] = field(default_factory=list)
-    trained: list[Event] = field(default_factory=list)
+    batches: list[Batch] = field(default_factory=list)
+    trained: list[Batch] = field(default_factory=list)
     complete: bool = False
     sliced: bool = False  # the model got only a part of each batch
 
-    def samples(self, by_index: bool, batches: list[Event] | None = None) -> list[Sample]:
-        chosen = (self.trained or self.batches) if batches is None else batches
-        return [sample for batch in chosen for sample in batch["indices" if by_index else "samples"]]
+    def samples(self, by_index: bool, batches: list[Batch] | None = None) -> list[Sample]:
+        if batches is None:
+            batches = self.trained or self.batches
+        if by_index:
+            return [index for batch in batches for index in batch.indices or ()]
+        return [sample for batch in batches for sample in batch.samples]
 
     @property
     def has_indices(self) -> bool:
-        return all(batch["indices"] is not None for batch in self.batches)
+        return all(batch.indices is not None for batch in self.batches)
 
 
 @dataclass
@@ -32,75 +46,86 @@ class _InUse:
     """The latest batch of a loader, until the next one comes."""
 
     epoch: Epoch
-    batch: Event
-    forwards: list[Event] = field(default_factory=list)
-    backward: bool = False
+    batch: Batch
+    forwards: list[Forward] = field(default_factory=list)
+    saw_backward: bool = False
+
+    def see(self, event: Event) -> None:
+        if not isinstance(event, Forward):
+            self.saw_backward = True
+        elif len(self.forwards) < MOST_FORWARDS:
+            self.forwards.append(event)
 
     def settle(self) -> None:
-        evaluated = self.forwards and not self.forwards[0]["grad"]
-        in_same_loop = any(
-            forward["grad"] and _same_function(forward, self.batch) for forward in self.forwards
-        )
-        if self.backward and self.batch["grad"] and (not evaluated or in_same_loop):
-            self.epoch.trained.append(self.batch)
-            shapes = [forward["shape"] for forward in self.forwards if forward["grad"] and forward["shape"]]
-            rows = len(self.batch["samples"])
-            fed = sum(shape[0] for shape in shapes)
-            self.epoch.sliced |= 0 < fed < rows and not any(rows in shape[:2] for shape in shapes)
+        with_grad = [forward for forward in self.forwards if forward.grad]
+        was_evaluated = bool(self.forwards) and not self.forwards[0].grad
+        trained_in_same_loop = any(_same_function(forward, self.batch) for forward in with_grad)
+        if not (self.saw_backward and self.batch.grad) or (was_evaluated and not trained_in_same_loop):
+            return
+        self.epoch.trained.append(self.batch)
+        shapes = [forward.shape for forward in with_grad if forward.shape]
+        rows = len(self.batch.samples)
+        rows_fed = sum(shape[0] for shape in shapes)
+        is_whole_somewhere = any(rows in shape[:2] for shape in shapes)  # sequences may put time first
+        if 0 < rows_fed < rows and not is_whole_somewhere:
+            self.epoch.sliced = True
 
 
 def _same_function(a: Event, b: Event) -> bool:
-    return bool(a["site"] and b["site"]) and a["site"][0].function == b["site"][0].function
+    return bool(a.site and b.site) and a.site[0].function == b.site[0].function
 
 
-def gradient_passes(process: Process) -> list[Event]:
+def gradient_passes(process: Process) -> Sequence[Event]:
     """Those that train. Beside backward(), torch.autograd.grad serves a penalty or an inner loop."""
-    if process.events["backward"] or not process.steps:
-        return process.events["backward"]
-    return process.events["gradients"]
+    if process.all(Backward) or not process.steps:
+        return process.all(Backward)
+    return process.all(GradCall)
 
 
 def epochs_of(process: Process) -> list[Epoch]:
-    loaders = {loader["id"]: loader for loader in process.events["loader"]}
-    events = [(e["order"], kind, e) for kind in ("epoch", "batch", "forward") for e in process.events[kind]]
-    events += [(e["order"], "backward", e) for e in gradient_passes(process)]
-    events.sort(key=lambda entry: entry[0])
+    if not process.all(Batch):
+        return []
+    loaders = {loader.id: loader for loader in process.all(Loader)}
+    events = [*process.all(EpochEdge), *process.all(Batch), *process.all(Forward), *gradient_passes(process)]
     epochs: list[Epoch] = []
-    current: dict[int, Epoch] = {}
+    current: dict[int, Epoch] = {}  # by loader
     in_use: dict[int, _InUse] = {}
-    for _, kind, event in events:
-        if kind == "forward":
-            for use in in_use.values():
-                use.forwards += [event] if len(use.forwards) < 64 else []
-        elif kind == "backward":
-            for use in in_use.values():
-                use.backward = True
-        else:
-            loader = event["loader"]
-            previous = in_use.pop(loader, None)
-            # A batch after which the loader was dropped may have been only a peek.
-            if previous and (kind == "batch" or event["complete"] or previous.epoch.trained):
-                previous.settle()
-            if kind == "batch":
-                current[loader].batches.append(event)
-                # Lightning counts batches, and never asks for the one past the end.
-                current[loader].complete = len(current[loader].batches) == current[loader].length
-                in_use[loader] = _InUse(current[loader], event)
-            elif event["complete"]:
-                current[loader].complete = True
+    for event in sorted(events, key=lambda event: event.order):
+        if isinstance(event, Batch):
+            if event.loader in in_use:
+                in_use[event.loader].settle()
+            epoch = current[event.loader]
+            epoch.batches.append(event)
+            # Lightning counts batches, and never asks for the one past the end.
+            epoch.complete = len(epoch.batches) == epoch.length
+            in_use[event.loader] = _InUse(epoch, event)
+        elif isinstance(event, EpochEdge):
+            last_batch = in_use.pop(event.loader, None)
+            # A lone batch after which the loader was dropped may have been only a peek.
+            if last_batch and (event.complete or last_batch.epoch.trained):
+                last_batch.settle()
+            if event.complete:
+                current[event.loader].complete = True
             else:
-                current[loader] = Epoch(loaders[loader], event["site"], event.get("length"))
-                epochs.append(current[loader])
+                current[event.loader] = Epoch(loaders[event.loader], event.site, event.length)
+                epochs.append(current[event.loader])
+        else:
+            for use in in_use.values():
+                use.see(event)
     for use in in_use.values():
         if use.epoch.trained:
             use.settle()
     return [epoch for epoch in epochs if epoch.batches]
 
 
-def by_loader(epochs: list[Epoch]) -> dict[tuple[object, ...], list[Epoch]]:
+def training_epochs(process: Process) -> list[Epoch]:
+    return [epoch for epoch in epochs_of(process) if epoch.trained]
+
+
+def by_loader(epochs: list[Epoch]) -> dict[LoaderLines, list[Epoch]]:
     """Loaders made and read on the same lines are one, even if it is built anew for each epoch."""
-    grouped: dict[tuple[object, ...], list[Epoch]] = {}
+    grouped: dict[LoaderLines, list[Epoch]] = {}
     for epoch in epochs:
-        lines = tuple(frame[:2] for frame in epoch.loader["site"] + epoch.site[:1])
+        lines = tuple((frame.file, frame.line) for frame in epoch.loader.site + epoch.site[:1])
         grouped.setdefault(lines, []).append(epoch)
     return grouped

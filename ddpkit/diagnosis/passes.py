@@ -2,30 +2,51 @@
 
 from dataclasses import dataclass
 
-from ..records.events import Event, Site
+from ..records.calls import Site
+from ..records.events import Backward, Forward
 from ..records.process import Process
 
 
 @dataclass
 class Pass:
-    kind: str  # forward (through a DDP wrapper) or backward
-    event: Event
-    elements: int  # forward: broadcast by the wrapper; backward: of gradients all-reduced
+    event: Forward | Backward  # a forward pass is one through a DDP wrapper
+    elements: int = 0  # forward: broadcast by the wrapper; backward: of gradients all-reduced
 
     @property
     def site(self) -> Site:
-        return tuple(self.event["site"])
+        return self.event.site
+
+    @property
+    def is_backward(self) -> bool:
+        return isinstance(self.event, Backward)
+
+    @property
+    def is_forward(self) -> bool:
+        return isinstance(self.event, Forward)
+
+    @property
+    def builds_a_graph(self) -> bool:
+        return isinstance(self.event, Forward) and self.event.grad
+
+    @property
+    def syncs(self) -> bool:
+        """Whether it is a forward pass outside no_sync()."""
+        return isinstance(self.event, Forward) and self.event.sync
+
+    @property
+    def around(self) -> Site:
+        """Where `.module` was last used before this backward pass."""
+        return self.event.around if isinstance(self.event, Backward) else ()
 
 
 def passes_of(process: Process) -> list[Pass]:
-    passes = [Pass(kind, event, 0) for kind in ("forward", "backward") for event in process.events[kind]]
-    passes.sort(key=lambda one: one.event["order"])
-    ends = [one.event["at"] for one in passes[1:]] + [len(process.calls)]
+    passes = [*map(Pass, process.all(Forward)), *map(Pass, process.all(Backward))]
+    passes.sort(key=lambda one: one.event.order)
+    ends = [one.event.at for one in passes[1:]] + [len(process.calls)]
     for one, end in zip(passes, ends):
-        origin = "gradients" if one.kind == "backward" else "forward"
-        one.elements = sum(
-            sum(call.sizes) for call in process.calls[one.event["at"] : end] if call.origin == origin
-        )
+        origin = "gradients" if one.is_backward else "forward"
+        caused = [call for call in process.calls[one.event.at : end] if call.origin == origin]
+        one.elements = sum(sum(call.sizes) for call in caused)
     return passes
 
 
@@ -35,7 +56,8 @@ def uses_join(process: Process) -> bool:
 
 def with_caller(site: Site) -> Site:
     """The innermost line and, if that is in a helper module, the line in another file that led to it."""
-    return site[:1] + tuple(frame for frame in site if frame.file != site[0].file)[:1]
+    in_other_files = tuple(frame for frame in site if frame.file != site[0].file)
+    return site[:1] + in_other_files[:1]
 
 
 def where(site: Site) -> str:

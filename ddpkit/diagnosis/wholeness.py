@@ -1,9 +1,13 @@
 """Whether a record holds all that its job did. What it lacks can hide any fault."""
 
-from collections.abc import Iterator
+from collections.abc import Sequence
 
+from ..records.events import Batch, Claim, Draw, Log, Step
 from ..records.finding import Finding, name_ranks
+from ..records.kinds import NOT_CHECKED
 from ..records.recording import Recording
+
+SIGNS_OF_WORK = (Claim, Step, Batch, Draw, Log)
 
 
 def missing_ranks(recording: Recording) -> list[int]:
@@ -26,24 +30,47 @@ def unrecorded_ranks(recording: Recording) -> list[int]:
 
 def is_whole(recording: Recording) -> bool:
     """Whether the job was watched, and every rank's record goes on to its end."""
-    return recording.info.get("watch") != "off" and not unrecorded_ranks(recording)
+    return recording.info.watch != "off" and not unrecorded_ranks(recording)
+
+
+def is_idle(recording: Recording) -> bool:
+    """Whether a script did nothing that can be checked, as when it only printed its usage."""
+    if recording.ranks and (recording.info.function or recording.info.watch == "off"):
+        return False
+    return not any(process.all(kind) for process in recording.ranks.values() for kind in SIGNS_OF_WORK)
+
+
+def why_nothing_passes(recordings: Sequence[Recording]) -> str:
+    """Why finding no fault in these runs says nothing; empty if it does say something."""
+    if not all(map(_got_to_its_end, recordings)):
+        return "a run did not finish"
+    if any(map(is_idle, recordings)):
+        return "no rank was started"
+    if any(recording.info.watch == "off" for recording in recordings):
+        return "nothing was watched"
+    if any(map(unrecorded_ranks, recordings)):
+        return "the record of a run is not whole"
+    return ""
+
+
+def _got_to_its_end(recording: Recording) -> bool:
+    if recording.info.outcome == "recorded":
+        return all(process.state != "failed" for process in recording.ranks.values())
+    return recording.info.ran_its_course
+
+
+def why_ranks_cannot_be_compared(recording: Recording) -> str:
+    """Why there are no weights or samples of several ranks to set side by side; empty if there are."""
+    if recording.world_size < 2:
+        return "there is only one rank"
+    if recording.info.watch == "collectives":
+        return "only collectives were watched"
+    return ""
 
 
 def not_whole(ranks: list[int]) -> Finding:
-    return Finding(
-        "not-checked",
-        "note",
+    return NOT_CHECKED.finding(
         f"the record of {name_ranks(ranks)} is not whole, so what the job did after it stops was not checked",
-        ranks,
+        ranks=ranks,
         help="make room in the temporary folder (TMPDIR), lift any `ulimit -f`, and run the job again",
     )
-
-
-def gaps_in_saved(recording: Recording) -> Iterator[Finding]:
-    """What the findings that were saved with a run cannot say of it."""
-    if recording.info.get("watch") == "off":
-        headline = 'nothing was checked: the job ran with watch="off"'
-        yield Finding("not-checked", "note", headline, help='launch it with watch="steps"')
-    ranks = unrecorded_ranks(recording)
-    if ranks and recording.info.get("outcome") in ("finished", "step-limit"):
-        yield not_whole(ranks)

@@ -7,11 +7,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from ..api.run import Run
 from ..launching.guarding.guard import Guard
 from ..launching.job import Job
 from ..launching.supervisor import run_job
+from ..records.events import Seed
 from ..records.recording import Recording
-from ..run import Run
 from ..views.live import CheckView
 
 CLOCK_SLACK = 0.02  # file times come from a coarser clock than time.time()
@@ -83,5 +84,5 @@ class Laboratory:
     def _let_the_clock_move(self) -> None:
         """Two fast runs could fall in one second, and hide a seed taken from int(time.time())."""
         processes = self.runs[-1]._recording.processes if self.runs else []
-        seeded = [event["time"] for process in processes for event in process.events["seed"]]
+        seeded = [event.time for process in processes for event in process.all(Seed)]
         time.sleep(max(0, math.ceil(max(seeded, default=0)) - time.time()))

@@ -3,15 +3,16 @@
 import math
 from dataclasses import dataclass, field
 
-from ..diagnosis import randomness, two_runs
-from ..diagnosis.differences import TRAINING_STAGES, Difference
-from ..diagnosis.first_op import DifferingOp
+from ..api.run import Run
 from ..diagnosis.passes import where
-from ..diagnosis.randomness import Suspect
-from ..diagnosis.two_runs import difference_in
+from ..diagnosis.repeats import randomness, two_runs
+from ..diagnosis.repeats.differences import TRAINING_STAGES, Difference
+from ..diagnosis.repeats.first_op import DifferingOp
+from ..diagnosis.repeats.randomness import Suspect
+from ..diagnosis.repeats.two_runs import difference_in
+from ..records.events import Read
 from ..records.finding import Finding, Location, count, errors_in
 from ..records.recording import Recording
-from ..run import Run
 from ..views.text import outcome_of
 from .laboratory import Laboratory, is_whole
 from .repeat import Pair, differing_pair
@@ -126,8 +127,8 @@ class Inquiry:
         for suspect in randomness.suspects(*pair, unsure=True):
             if suspect.key not in tried:
                 if suspect.reason == "varying" and not hash_tried:  # as with seed = hash(name)
-                    return Remedy(pair, entered_at=suspect.owner.locate(suspect.draw["seeded_at"], 2))
-                if not suspect.draw["site"]:
+                    return Remedy(pair, entered_at=suspect.owner.locate(suspect.draw.seeded_at, 2))
+                if not suspect.draw.site:
                     [traced] = self._record("to find the line that draws", self.remedies, 1)
                     suspect = randomness.with_its_line(suspect, traced)
                 return Remedy(pair, suspect=suspect)
@@ -137,7 +138,7 @@ class Inquiry:
                 self.pair, op = (a, b), two_runs.contrast(a, b).op
                 if op and op.is_nondeterministic:
                     return None if any(remedy.op for remedy in self.remedies) else Remedy((a, b), op=op)
-                entered_at = op.process.locate(op.op["site"]) if op else []
+                entered_at = op.process.locate(op.op.site) if op else []
                 return None if hash_tried else Remedy((a, b), entered_at=entered_at)
         return None
 
@@ -146,19 +147,19 @@ class Inquiry:
         if self.laboratory.guard:
             return None
         second = self.original[1]
-        began = min(process.start["time"] for process in second.processes)
-        reads = [(process, read) for process in second.processes for read in process.events["read"]]
-        reads = [(process, read) for process, read in reads if read["written"] < began]
+        began = min(process.start.time for process in second.processes)
+        reads = [(process, read) for process in second.processes for read in process.all(Read)]
+        reads = [(process, read) for process, read in reads if read.written < began]
         if not reads or self.difference.stage == "printed output":
             return None
         process, read = reads[0]
         finding = Finding(
             "runs-differ",
             "note",
-            f"the second run read {read['path']}, which the first run wrote, "
+            f"the second run read {read.path}, which the first run wrote, "
             "so the two cannot be expected to agree",
-            locations=process.locate(read["site"]),
-            notes=[f"it was opened at {where(read['site'])}"],
+            locations=process.locate(read.site),
+            notes=[f"it was opened at {where(read.site)}"],
             help=("leave out --in-place, so that each run starts from the same files"),
         )
         two_runs.describe_start(finding, self.difference)

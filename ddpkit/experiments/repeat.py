@@ -1,9 +1,9 @@
 """Running a job several times as it is, and finding two runs that differ."""
 
-from ..diagnosis.differences import first_difference
-from ..diagnosis.two_runs import difference_in
+from ..api.run import Run
+from ..diagnosis.repeats.differences import first_difference
+from ..diagnosis.repeats.two_runs import difference_in
 from ..records.recording import Recording
-from ..run import Run
 from .laboratory import Laboratory, is_whole
 
 Pair = tuple[Recording, Recording]

@@ -17,13 +17,14 @@ import statistics
 from collections import Counter
 from dataclasses import dataclass, field
 
+from ..api.run import Run
 from ..diagnosis.epochs import Epoch, epochs_of
-from ..diagnosis.failures import culprits
-from ..diagnosis.matching import Pairing
+from ..diagnosis.hangs.failures import culprits
+from ..diagnosis.hangs.matching import Pairing
 from ..diagnosis.single_run import coverage
+from ..records.events import Cut, End, Step, UnequalCut
 from ..records.finding import Finding, count, errors_in
 from ..records.process import Process
-from ..run import Run
 from .laboratory import Laboratory
 
 EPOCHS = 2
@@ -136,7 +137,7 @@ def _plan(ranks: list[Process]) -> Plan:
 
     # Gradient accumulation takes several batches for a step, and a GAN several steps for a batch.
     epoch = next(epoch for process in ranks for epoch in _training(process) if epoch.length)
-    batches_by_step = Counter(batch["step"] for batch in epoch.batches)
+    batches_by_step = Counter(batch.step for batch in epoch.batches)
     gaps = [later - earlier for earlier, later in itertools.pairwise(batches_by_step)]
     batches_a_step = statistics.median_low(batches_by_step.values())
     return Plan(
@@ -180,9 +181,9 @@ def _crashed(run: Run) -> list[Process]:
 def _was_cut_unequally(run: Run) -> bool:
     """Whether ranks lost different numbers of batches, or disagree on a size after losing mixed sizes."""
     processes = run._recording.processes
-    if any(process.events["unequal-cut"] for process in processes):
+    if any(process.all(UnequalCut) for process in processes):
         return True
-    if all(cut["one_size"] for process in processes for cut in process.events["cut"]):
+    if all(cut.one_size for process in processes for cut in process.all(Cut)):
         return False
     ranks = run._recording.ranks
     clash = Pairing(ranks).first_clash()
@@ -222,10 +223,10 @@ def _put_to_the_test(
 
 
 def _seconds_a_step(run: Run) -> float:
-    steps = max((process.events["step"] for process in run._recording.ranks.values()), key=len)
+    steps = max((process.all(Step) for process in run._recording.ranks.values()), key=len)
     if len(steps) < 2:
         return math.inf
-    return float(steps[-1]["time"] - steps[0]["time"]) / (len(steps) - 1)
+    return float(steps[-1].time - steps[0].time) / (len(steps) - 1)
 
 
 def _is_no_matter_of_counting(laboratory: Laboratory, plan: Plan, run: Run) -> bool:
@@ -238,14 +239,14 @@ def _is_no_matter_of_counting(laboratory: Laboratory, plan: Plan, run: Run) -> b
 
 
 def _looks_like_counting(process: Process) -> bool:
-    end = process.last("end")
-    if not process.events["cut"] or end.get("how") != "raised":  # the first run got further, or it gave up
+    end = process.end
+    if not process.all(Cut) or end.how != "raised":  # the first run got further, or it gave up
         return True
-    if end["error"].startswith("ValueError") and process.last("epoch").get("complete"):
+    if end.error.startswith("ValueError") and process.last("epoch").get("complete"):
         return True  # after the loop: a metric may miss a class that was cut out
-    line = end["site"][0].source if end["site"] else ""
-    return bool(COUNTING_ERROR.match(end["error"]) or COUNTING_LINE.match(line))
+    line = end.site[0].source if end.site else ""
+    return bool(COUNTING_ERROR.match(end.error) or COUNTING_LINE.match(line))
 
 
 def _ending(process: Process) -> tuple[object, object]:
-    return process.last("end").get("error"), process.last("end").get("site")
+    return process.end.error, process.site_of_last(End)

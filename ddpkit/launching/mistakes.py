@@ -4,6 +4,7 @@ import re
 import shlex
 
 from ..records.errors import BadInput
+from ..records.events import End
 from ..records.recording import Recording
 from .job import Job
 
@@ -30,7 +31,7 @@ LINES_SEARCHED = 20
 
 
 def refuse_if_mistyped(job: Job, recording: Recording) -> None:
-    main = next((process for process in recording.processes if process.start["role"] == "main"), None)
+    main = next((process for process in recording.processes if process.start.role == "main"), None)
     if main and (foreign := FOREIGN_PYTHON.search(main.output.text)):
         raise BadInput(
             f"the command runs {foreign[1]}, which cannot import ddpkit; install it there: "
@@ -38,9 +39,9 @@ def refuse_if_mistyped(job: Job, recording: Recording) -> None:
         )
     if any(process.steps for process in recording.ranks.values()):
         return
-    if recording.info["outcome"] == "failed" or not recording.ranks:
+    if recording.info.outcome == "failed" or not recording.ranks:
         _refuse_misplaced_flags(job, recording)
-    raised_in_users_code = any(process.last("end").get("site") for process in recording.processes)
+    raised_in_users_code = any(process.site_of_last(End) for process in recording.processes)
     if job.is_command and main and main.state == "failed" and not (recording.ranks or raised_in_users_code):
         last_words = " ".join(line.strip() for line in main.output.tail(2)) or "it printed nothing"
         raise BadInput(f"the command failed before it started a rank: {last_words}")

@@ -26,7 +26,7 @@ PRELOADED = (
     "torch.utils.data",
     "numpy.random",
     "ddpkit.probes.installing",
-    "ddpkit.in_rank",
+    "ddpkit.api.in_rank",
 )
 SET_PARENT_DEATH_SIGNAL, SET_CHILD_SUBREAPER = 1, 36  # prctl options
 PATIENCE = 10.0  # a process inside a GPU driver can take seconds to die

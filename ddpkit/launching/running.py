@@ -15,7 +15,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, NoReturn
 
-from ..diagnosis.failures import is_lost_connection
+from ..diagnosis.hangs.failures import is_lost_connection
 from ..probes import lifecycle
 
 

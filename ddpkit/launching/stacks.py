@@ -20,7 +20,7 @@ def request(processes: list[Process], folder: Path) -> None:
     listening = {process: file for process, file in files.items() if file.exists()}
     for process in listening:
         with suppress(ProcessLookupError):
-            os.kill(process.start["pid"], STACK_SIGNAL)
+            os.kill(process.start.pid, STACK_SIGNAL)
     deadline = time.monotonic() + PATIENCE
     while time.monotonic() < deadline and not all(file.stat().st_size for file in listening.values()):
         time.sleep(0.01)

@@ -16,6 +16,7 @@ import psutil
 
 from ..diagnosis.single_run import Standing, standing
 from ..probes.settings import VARIABLE
+from ..records.events import ChildExit, Exit, RendezvousFile
 from ..records.process import Process
 from ..records.recording import Follower, Recording
 from . import pool, shipping, spawning, stacks
@@ -142,8 +143,8 @@ class Supervisor:
                 log = (self.folder / f"{name}.log").read_text(errors="replace")
                 raise RuntimeError(f"the {name} process ended before it could start:\n{log[-2000:]}")
         for process in self.recording.processes:
-            if process.start["pid"] in self.exit_codes and not process.last("exit"):
-                process.add("exit", code=self.exit_codes[process.start["pid"]])
+            if process.start.pid in self.exit_codes and not process.last(Exit):
+                process.add("exit", code=self.exit_codes[process.start.pid])
                 grew = True
         return grew
 
@@ -161,7 +162,7 @@ class Supervisor:
             name = f"spawned-{len(self.spawned)}"
             [nursery] = self.loan.take(1, expected=self._nurseries_to_come(ranks))
             self.spawned[name], desk.lines[name] = nursery, line
-            self.recording.info["hash_seeds"].append(nursery.hash_seed)
+            self.recording.info.hash_seeds.append(nursery.hash_seed)
             with suppress(OSError):  # if the script is gone, the fork finds that out and leaves
                 line.send("agreed")
             self._send(nursery, name, {"kind": "spawned"}, {})
@@ -188,10 +189,10 @@ class Supervisor:
     def _notice_vanished(self) -> None:
         """Ranks that the script started are not our children: their parent or /proc has their status."""
         for process in self._ranks():
-            pid = process.start["pid"]
+            pid = process.start.pid
             if pid in self.pids.values() or process.state != "running" or _is_alive(pid):
                 continue
-            told = [e["code"] for p in self.recording.processes for e in p.events["child"] if e["pid"] == pid]
+            told = [e.code for p in self.recording.processes for e in p.all(ChildExit) if e.pid == pid]
             code = told[0] if told else _zombie_status(pid)
             if (
                 code is not None
@@ -255,8 +256,8 @@ class Supervisor:
                 process.add("exit", by_us=True)
             stacks.attach(process, self.folder, self.job.cells, self.job.settings.user_roots)
             process.output.keep()
-            for event in process.events["rendezvous-file"]:  # left behind, it would mislead the next run
-                Path(event["path"]).unlink(missing_ok=True)
+            for event in process.all(RendezvousFile):  # left behind, it would mislead the next run
+                Path(event.path).unlink(missing_ok=True)
         if outcome == "finished" and (
             standing(recording).fatal or any(p.state == "failed" for p in self._ranks())
         ):

@@ -142,7 +142,7 @@ def _command_job(command: commands.Command, options: Mapping[str, Any], shown: s
     job.source = source.decode(errors="replace")
     job.script = command.script
     job.info = {"target": shown, "args": command.words[1:], "sha256": hashlib.sha256(source).hexdigest()}
-    job.info["command"] = True
+    job.info.command = True
     return job
 
 

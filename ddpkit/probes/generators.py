@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..records.events import Site
+from ..records.calls import Site
 from . import sites
 from .fingerprint import fingerprint_of, text_hash, unobserved
 from .internals import identity_of
@@ -125,7 +125,7 @@ def _resolve(generator: Any) -> Any:
     if not isinstance(generator, str):
         return generator
     if generator == CUDA and settings.rehearsed_gpus:
-        return sys.modules["ddpkit.probes.rehearsal"].cuda_generator()
+        return sys.modules["ddpkit.rehearsal"].cuda_generator()
     return {TORCH: torch.default_generator, CUDA: torch.cuda, NUMPY: np.random, PYTHON: random}[generator]
 
 

@@ -20,7 +20,8 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from ..records.events import BY_HAND, Site
+from ..records.calls import Site
+from ..records.events import BY_HAND
 from . import lifecycle, models, sites, steps
 from .fingerprint import NOTHING, PLAIN_TYPES, fingerprints, leaves
 from .journal import journal

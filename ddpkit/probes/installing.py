@@ -5,6 +5,7 @@ import os
 import torch
 import wrapt
 
+from .. import rehearsal
 from . import (
     children,
     collectives,
@@ -18,7 +19,6 @@ from . import (
     loaders,
     models,
     operations,
-    rehearsal,
     rendezvous,
     steps,
     survey,

@@ -9,7 +9,8 @@ import time
 from collections.abc import Callable, Hashable
 from typing import Any
 
-from ..records.events import FORMAT, SITE_FIELDS, Site
+from ..records.calls import Site
+from ..records.events import FORMAT, SITE_FIELDS
 from .settings import settings
 
 MOST_DEFINITIONS = 4096  # remembered; past that they are written again, which keeps memory flat

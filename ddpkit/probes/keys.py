@@ -20,7 +20,7 @@ from pathlib import PurePath
 from types import FrameType
 from typing import Any
 
-from ..records.events import Site
+from ..records.calls import Site
 from . import loops, sites
 
 COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)

@@ -13,10 +13,10 @@ from contextlib import contextmanager, suppress
 from types import TracebackType
 from typing import Any, NoReturn
 
-from ..records.events import Site
+from ..records.calls import Site
+from ..rehearsal.limits import unmappable, wants_cuda
 from . import sites
 from .journal import journal
-from .rehearsal.limits import unmappable, wants_cuda
 from .settings import settings
 
 # Schedulers and frameworks have claimed SIGUSR1 and SIGUSR2.

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from types import FrameType
 from typing import Any
 
-from ..records.events import Site
+from ..records.calls import Site
 from . import generators, sites
 from .fingerprint import text_hash
 from .journal import journal

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, IterableDataset, Subset, get_worker_info
 
-from ..records.events import Site
+from ..records.calls import Site
 from . import children, datasets, generators, inputs, sites
 from .fingerprint import fingerprint_of
 from .internals import place_of

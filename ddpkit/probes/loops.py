@@ -4,7 +4,7 @@ import ast
 import linecache
 from functools import lru_cache
 
-from ..records.events import Site
+from ..records.calls import Site
 from . import sites
 
 KINDS = {"loop": (ast.For, ast.While), "if": (ast.If,)}

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from ..records.events import Site
+from ..records.calls import Site
 from . import groups, inputs, sites
 from .fingerprint import fingerprint_of, leaves
 from .internals import private

@@ -12,7 +12,7 @@ import torch
 import wrapt
 from torch import nn
 
-from ..records.events import Site
+from ..records.calls import Site
 from . import environment, generators, sites
 from .fingerprint import fingerprints, plain_hash, text_hash
 from .internals import arguments_of, in_compiled_call, number_of, place_of, private

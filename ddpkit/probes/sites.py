@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from functools import cache, lru_cache
 from types import FrameType
 
-from ..records.events import Frame, Site
+from ..records.calls import Frame, Site
 from .settings import settings
 
 DEPTH = 4  # user frames kept in a site

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer, lr_scheduler
 
-from ..records.events import Site
+from ..records.calls import Site
 from . import environment, generators, lifecycle, models, operations, sites
 from .fingerprint import fingerprint_of, fingerprints
 from .journal import journal

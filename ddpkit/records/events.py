@@ -1,98 +1,331 @@
-"""The events that a process writes, one JSON line each. docs/format.md describes every field."""
+"""The events that a process writes, one JSON line each. docs/format.md describes the lines.
 
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+A field with no default must be in the line. Readers skip kinds and fields that they do not know, so a
+new field gets a default, and older runs still open.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple, TypeVar, dataclass_transform
+
+from .calls import Site
 
 FORMAT = 1
-
-Event = dict[str, Any]
-
-# The fields that an event of each kind must have. Readers skip kinds and fields they do not know.
-FIELDS: dict[str, dict[str, type]] = {
-    "start": {"format": int, "pid": int, "time": float, "role": str},
-    "rank": {"rank": int, "world_size": int},
-    "site": {"id": int, "frames": list},
-    "group": {"name": str, "members": list, "backend": str},
-    "call": {"id": int, "op": str, "group": str},
-    "wait": {"calls": list},
-    "leave": {},
-    "environment": {"values": dict},
-    "flags": {"values": dict},
-    "log": {"row": int, "values": dict},
-    "model": {"id": int, "group": str, "elements": int},
-    "forward": {"model": int, "sync": bool, "grad": bool},
-    "backward": {},
-    "gradients": {},
-    "input": {"hash": str},
-    "load": {},
-    "optimizer": {"id": int, "parameters": list},
-    "step": {"optimizer": int, "grads": str, "after": str, "settings": list},
-    "loader": {"id": int},
-    "epoch": {"loader": int, "complete": bool},
-    "batch": {"loader": int, "hash": str},
-    "worker-draws": {"generator": str, "state": str},
-    "seed": {"generator": str},
-    "draw": {"generator": str, "state": str},
-    "order": {"ordered": str, "unordered": str},
-    "op": {"id": int, "name": str},
-    "ops": {"rows": list},
-    "graph": {"hash": str},
-    "read": {"path": str},
-    "rendezvous-file": {"path": str},
-    "skipped": {"what": str},
-    "child": {"pid": int, "code": int},
-    "end": {"how": str},
-    "exit": {},
-    "stack": {"frames": list},
-}
-
-SITE_FIELDS = ("site", "around", "scheduler", "seeded_at", "split", "fetch", "walk")  # these hold a site's id
+SITE_FIELDS = ("site", "around", "scheduler", "seeded_at", "split", "fetch", "walk")  # written as a site's id
 BY_HAND = "by hand"  # the `type` of the optimizer that stands for updates written without one
 HASH_WIDTH = 16  # hex digits of one tensor's fingerprint, in a step's joined fingerprints
 
 
-class Frame(NamedTuple):
-    file: str
-    line: int
-    source: str
-    function: str
+@dataclass(slots=True, kw_only=True, eq=False)
+class Event:
+    """The reader adds `at`, `step` and `order`, which place an event among the others."""
 
-
-Site = tuple[Frame, ...]  # the user's frames, innermost first; empty when there were none
-
-
-class Group(NamedTuple):
-    name: str
-    members: tuple[int, ...]
-    backend: str
-    key: str  # ranks that disagree can give one name to different members
-
-
-@dataclass(frozen=True, slots=True, eq=False)
-class Call:
-    """A collective, send, receive or group creation. Repeats of one call share one object."""
-
-    op: str
-    group: Group
     site: Site = ()
-    shapes: tuple[tuple[int, ...], ...] = ()
-    dtype: str = ""
-    sizes: tuple[int, ...] = ()  # the element counts on which all ranks must agree
-    root: int | None = None
-    reduce: str = ""
-    peer: int | None = None  # None in a receive from any source
-    tag: int = 0
-    ranks: tuple[int, ...] = ()  # the members of a group being created
-    sends: tuple[int, ...] = ()  # all-to-all: elements for each member, and from each
-    receives: tuple[int, ...] = ()
-    blocking: bool = True
-    origin: str = "user"  # or who called for the user: gradients, buffers, setup, join
-    api: str = ""  # the function that the user called, where it is not the op
-    handling: str = ""  # the exception that was being handled
-    threaded: bool = False
-    loop: str = ""  # where it stands to the training loop: inner, outer, branch or after
-    key: str = ""  # of the dict or set that the caller is walking
-    walk: Site = ()  # the line of that loop
+    at: int = 0  # calls made before it
+    step: int = 0  # optimizer steps finished before it
+    order: int = 0  # its line in the journal
+
+
+E = TypeVar("E", bound=Event)
+EVENT_TYPES: dict[str, type[Event]] = {}
+
+
+@dataclass_transform(kw_only_default=True, eq_default=False, field_specifiers=(field,))
+def event(kind: str) -> Any:
+    """Make a class the type of the lines whose "e" is `kind`."""
+
+    def register(plain: type[E]) -> type[E]:
+        EVENT_TYPES[kind] = typed = dataclass(slots=True, kw_only=True, eq=False)(plain)
+        return typed
+
+    return register
+
+
+# ---- A process's life
+
+
+@event("start")
+class Start(Event):
+    format: int
+    pid: int
+    time: float
+    role: str  # rank, main (the script around the ranks), child, worker (of a loader) or helper
+    slot: int | None = None  # its place, where its launcher gave it one
+    world_size: int = 0
+    parent: str | None = None
+    spawn: int | None = None  # which of its parent's calls of mp.spawn started it
+    target: str | None = None
+    loader: int | None = None  # a worker's loader, and the epoch that it serves
+    epoch: int | None = None
+    info: dict[str, Any] = field(default_factory=dict)  # from ddpkit.record, which has no launcher
+
+
+@event("end")
+class End(Event):
+    how: str  # returned, exited, raised or step-limit
+    time: float = 0.0
+    code: int = 0
+    error: str = ""
+    traceback: str = ""
+    unmappable: str | None = None  # what a rehearsal could not run
+    wants_cuda: bool = False
+
+
+@event("exit")
+class Exit(Event):
+    code: int | None = None  # negative for a signal
+    by_us: bool = False
+    torn: bool = False  # the journal ends in the middle of a line
+
+
+@event("child")
+class ChildExit(Event):
+    pid: int
+    code: int
+
+
+@event("stack")
+class Stack(Event):
+    frames: list[list[Any]]
+    inside: str = ""  # the library function below the user's innermost frame
+
+
+@event("environment")
+class Environment(Event):
+    values: dict[str, Any]
+
+
+@event("flags")
+class Flags(Event):
+    values: dict[str, Any]
+
+
+@event("skipped")
+class Unobserved(Event):
+    what: str
+
+
+@event("log")
+class Log(Event):
+    row: int
+    values: dict[str, Any]
+    dtypes: dict[str, str] = field(default_factory=dict)
+
+
+# ---- Groups. The calls themselves are in calls.py.
+
+
+@event("rank")
+class Claim(Event):
+    rank: int
+    world_size: int
+
+
+@event("wait")
+class Wait(Event):
+    calls: list[int]  # their places among this process's calls
+
+
+@event("leave")
+class Leave(Event):
+    prefix: str = ""  # of the names of the groups that it destroys
+    raising: bool = False
+
+
+# ---- Training
+
+
+@event("model")
+class Model(Event):
+    id: int
+    group: str
+    elements: int
+    hash: str = ""
+
+
+@event("forward")
+class Forward(Event):
+    model: int
+    sync: bool  # outside no_sync()
+    grad: bool
+    shape: list[int] | None = None
+    hash: str = ""
+
+
+@event("backward")
+class Backward(Event):
+    around: Site = ()  # where `.module` was last used
+
+
+@event("gradients")
+class GradCall(Event):
+    """A call of torch.autograd.grad."""
+
+
+@event("input")
+class Input(Event):
+    hash: str
+
+
+@event("load")
+class Load(Event):
+    """A call of load_state_dict."""
+
+
+class Parameter(NamedTuple):
+    name: str
+    shape: list[int]
+    model: int | Literal["sharded"] | None  # the DDP model that averages its gradient
+    in_module: bool = True
+
+
+@event("optimizer")
+class Optimizer(Event):
+    id: int
+    parameters: list[Parameter]
+    type: str = ""
+
+    def __post_init__(self) -> None:
+        written: list[Any] = self.parameters
+        self.parameters = [
+            Parameter(p["name"], p["shape"], p["model"], p.get("in_module", True)) for p in written
+        ]
+
+
+@event("step")
+class Step(Event):
+    """`before`, `grads` and `after` are the fingerprints of the optimizer's parameters, joined."""
+
+    optimizer: int
+    grads: str
+    after: str
+    settings: list[dict[str, Any]]  # the numbers in each parameter group
+    before: str = ""  # a line leaves it out where it equals the last `after`
+    state: str = ""
+    scheduler: Site = ()
+    time: float = 0.0
+    began: int | None = None  # by hand: the calls made before its pass
+    unsure: bool = False  # by hand: no pass followed
+
+
+# ---- Data
+
+
+@event("loader")
+class Loader(Event):
+    id: int
+    dataset: str = ""  # equal on ranks for which an index means the same sample
+    stream: bool = False
+    workers: int = 0
+    sampler: str = ""
+    shuffles: bool = False
+    replacement: bool = False
+    split: Site = ()
+    fetch: Site = ()
+
+
+@event("epoch")
+class EpochEdge(Event):
+    """A pass over a loader begins, or is complete."""
+
+    loader: int
+    complete: bool
+    length: int | None = None
+
+
+@event("batch")
+class Batch(Event):
+    loader: int
+    hash: str
+    indices: list[int] | None = None
+    samples: list[str] = field(default_factory=list)
+    worker: int | None = None
+    grad: bool = True
+
+
+@event("cut")
+class Cut(Event):
+    batches: int
+    one_size: bool = True
+
+
+@event("unequal-cut")
+class UnequalCut(Event):
+    """This rank's loader was too short to lose as many batches as the others' did."""
+
+
+# ---- Randomness
+
+
+@event("seed")
+class Seed(Event):
+    generator: str
+    time: float = 0.0
+
+
+@event("draw")
+class Draw(Event):
+    """The first draw from a generator since it was seeded."""
+
+    generator: str
+    state: str
+    seeded_at: Site = ()
+    seed: float | str | None = None
+    unsure: bool = False
+
+
+@event("worker-draws")
+class WorkerDraw(Event):
+    generator: str
+    state: str
+    worker: int = 0
+    fetch_number: int = 0
+
+
+@event("order")
+class Ordering(Event):
+    ordered: str
+    unordered: str
+
+
+# ---- Ops
+
+
+@event("op")
+class Op(Event):
+    id: int
+    name: str
+    module: str = ""
+    backward: bool = False
+    random: bool = False
+    arguments: dict[str, Any] = field(default_factory=dict)
+    flags: dict[str, Any] = field(default_factory=dict)
+
+
+@event("ops")
+class OpRuns(Event):
+    rows: list[tuple[int, str, str]]  # an op's id, and fingerprints of its inputs and outputs
+
+
+@event("graph")
+class Graph(Event):
+    hash: str
+    ops: int = 0
+    code: str = ""
+
+
+# ---- Files
+
+
+@event("read")
+class Read(Event):
+    path: str
+    time: float = 0.0
+    written: float = 0.0
+
+
+@event("rendezvous-file")
+class RendezvousFile(Event):
+    path: str
 
 
 def split_hashes(joined: str) -> list[str]:

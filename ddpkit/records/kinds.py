@@ -1,64 +1,257 @@
-"""The kinds of finding, and accepting one."""
+"""The table of kinds: one row for each kind of finding.
 
-import dataclasses
+The verdict, the checklist, `--ignore`, `ddpkit explain` and docs/kinds.md all come from these rows. To add a
+kind, add a row and write the file that it names; CONTRIBUTING.md has the recipe.
+"""
+
 import difflib
-import re
-from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+from typing import Any
 
+from . import questions
 from .errors import BadInput
-from .finding import Finding
+from .finding import Finding, Severity
+from .questions import Question
 
-KINDS = (
-    "collective-mismatch",
-    "rank-failed",
-    "timed-out",
-    "replica-drift",
-    "data-overlap",
-    "stale-shuffle",
-    "unseeded-rng",
-    "hash-order",
-    "nondeterministic-op",
-    "graph-changed",
-    "runs-differ",
-    "gpu-nondeterministic-op",
-    "flags-not-inherited",
-    "not-checked",
+KINDS: dict[str, "Kind"] = {}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Kind:
+    name: str
+    severity: Severity
+    question: Question | None  # the checklist's row that it fails; None for a note with no row
+    lesson: str  # its number; empty for none
+    file: str  # in ddpkit/diagnosis, with dots for slashes
+    in_one_run: bool = True  # then that file has `detect(run)`; otherwise an experiment finds it
+    explains: tuple["Kind", ...] = ()  # errors that are only its consequence, if they come no earlier
+    explanation: str
+    broken: str
+    mended: str
+
+    def __post_init__(self) -> None:
+        KINDS[self.name] = self
+
+    def finding(self, headline: str, **details: Any) -> Finding:
+        """A finding of this kind. `details` are the other fields of Finding."""
+        return Finding(self.name, self.severity, headline, **details)
+
+    def includes(self, finding: Finding) -> bool:
+        return finding.kind == self.name
+
+
+def kind_named(typed: str) -> Kind:
+    name = typed.strip().lower().replace("_", "-")
+    if name in KINDS:
+        return KINDS[name]
+    close = difflib.get_close_matches(name, KINDS, n=1)
+    hint = f"did you mean {close[0]}?" if close else f"the kinds are {', '.join(KINDS)}"
+    raise BadInput(f"there is no kind of finding {typed}; {hint}")
+
+
+def question_of(finding: Finding) -> Question | None:
+    """A run that a later release saved may hold a kind that this one does not know."""
+    return KINDS[finding.kind].question if finding.kind in KINDS else None
+
+
+REPLICA_DRIFT = Kind(
+    name="replica-drift",
+    severity="error",
+    question=questions.REPLICAS,
+    lesson="03",
+    file="replicas.drift",
+    explanation="""DDP makes the ranks' weights equal once, when it wraps the model. After that they stay
+        equal only because every rank applies the same update to the same averaged gradients. If a forward
+        pass goes around the wrapper, or one rank has another learning rate, each rank trains a model of its
+        own, and nothing raises.""",
+    broken="loss = model.module(inputs).mean()",
+    mended="loss = model(inputs).mean()",
 )
-IGNORE_COMMENT = re.compile(r"#.*\bddpkit:\s*ignore\s*\[([^\]]*)\]")
-ACCEPTED = "accepted by "
-
-
-def named_kinds(given: str | Iterable[str]) -> list[str]:
-    """Kinds as a user types them: "data-overlap", "data_overlap, hash-order", or a list of such."""
-    texts = [given] if isinstance(given, str) else given
-    if not isinstance(texts, list | tuple | set | frozenset) or not all(isinstance(t, str) for t in texts):
-        raise BadInput(f"ignore must be a kind of finding or a list of them, not {given!r}")
-    names = [name for text in texts for name in _names_in(text)]
-    for name in names:
-        if name not in KINDS:
-            close = difflib.get_close_matches(name, KINDS, n=1)
-            hint = f"did you mean {close[0]}?" if close else f"the kinds are {', '.join(KINDS)}"
-            raise BadInput(f"there is no kind of finding {name}; {hint}")
-    return names
-
-
-def _names_in(text: str) -> list[str]:
-    return text.lower().replace("_", "-").replace(",", " ").split()
-
-
-def accepted(finding: Finding, ignored: Collection[str] = ()) -> Finding:
-    """The finding as a note that says so, if a flag or a comment on one of its lines accepts it."""
-    if is_accepted(finding):
-        return finding
-    means = [f"--ignore {finding.kind}"] if finding.kind in ignored else []
-    for at in finding.locations:
-        comment = IGNORE_COMMENT.search(at.source)
-        if comment and finding.kind in _names_in(comment[1]):
-            means.append(f"the comment at {at}")
-    if not means:
-        return finding
-    return dataclasses.replace(finding, severity="note", notes=[*finding.notes, ACCEPTED + means[0]])
-
-
-def is_accepted(finding: Finding) -> bool:
-    return any(note.startswith(ACCEPTED) for note in finding.notes)
+COLLECTIVE_MISMATCH = Kind(
+    name="collective-mismatch",
+    severity="error",
+    question=questions.COLLECTIVES,
+    lesson="02",
+    file="hangs.mismatch",
+    explains=(REPLICA_DRIFT,),
+    explanation="""Collectives have no names. The n-th one that a rank makes on a group is paired with the
+        n-th of every other member. If one rank makes a call that the others skip, or passes another size or
+        dtype, the job hangs, aborts or mixes unrelated numbers. ddpkit proves this from the calls
+        themselves, so a slow rank is never blamed.""",
+    broken="""
+        if rank == 0:
+            dist.broadcast(stop, src=0)""",
+    mended="dist.broadcast(stop, src=0)  # on every rank",
+)
+RANK_FAILED = Kind(
+    name="rank-failed",
+    severity="error",
+    question=questions.RANKS,
+    lesson="02",
+    file="hangs.rank_failed",
+    explanation="""A rank raised, was killed or exited with an error. The other ranks then wait for it, or
+        lose their connection and print tracebacks of their own. This finding names the rank that failed
+        first, and leaves the bystanders out.""",
+    broken="""
+        if rank == 0:
+            log = open("train.log", "a")
+        print(loss, file=log)""",
+    mended="""
+        if rank == 0:
+            print(loss, file=log)""",
+)
+TIMED_OUT = Kind(
+    name="timed-out",
+    severity="note",
+    question=None,
+    lesson="02",
+    file="hangs.timed_out",
+    explanation="""The time limit passed, or the job was interrupted, and no cause was proved. The finding
+        holds every rank's stack. Look at the rank that the others wait for: it may only be slow, or it may
+        wait on something that ddpkit cannot see, such as a file, a queue or a store.""",
+    broken="""
+        while not os.path.exists("ready"):  # nobody writes it
+            time.sleep(1)""",
+    mended="""
+        if rank == 0:
+            prepare_data()
+        dist.barrier()""",
+)
+DATA_OVERLAP = Kind(
+    name="data-overlap",
+    severity="error",
+    question=questions.DATA,
+    lesson="06",
+    file="data.overlap",
+    explanation="""DDP averages gradients, but it does not share out the data. Ranks or loader workers that
+        deliver the same samples repeat each other's work, so more ranks do not shorten an epoch. Ranks that
+        split the data differently also train on what another rank holds back for validation.""",
+    broken="loader = DataLoader(dataset, shuffle=True)",
+    mended="loader = DataLoader(dataset, sampler=DistributedSampler(dataset))",
+)
+STALE_SHUFFLE = Kind(
+    name="stale-shuffle",
+    severity="error",
+    question=questions.SHUFFLE,
+    lesson="06",
+    file="data.stale_shuffle",
+    explanation="""A loader that is meant to shuffle gave the same order in every epoch. DistributedSampler
+        shuffles with its seed plus the epoch, and the epoch stays 0 until you set it.""",
+    broken="""
+        for epoch in range(epochs):
+            train(loader)""",
+    mended="""
+        for epoch in range(epochs):
+            sampler.set_epoch(epoch)
+            train(loader)""",
+)
+UNSEEDED_RNG = Kind(
+    name="unseeded-rng",
+    severity="error",
+    question=questions.REPEAT,
+    lesson="01",
+    file="repeats.unseeded_rng",
+    in_one_run=False,
+    explanation="""Two runs differ because a random generator started from another state in each. It was
+        never seeded, was seeded after its first draw or from the clock, or was seeded only in the parent
+        process. Each rank is a new interpreter, and inherits no seed. A check confirms this by rerunning
+        the job with that generator seeded.""",
+    broken="""
+        torch.manual_seed(0)
+        mp.spawn(train, nprocs=2)""",
+    mended="""
+        def train(rank):
+            torch.manual_seed(rank)""",
+)
+HASH_ORDER = Kind(
+    name="hash-order",
+    severity="error",
+    question=questions.REPEAT,
+    lesson="01",
+    file="repeats.hash_order",
+    in_one_run=False,
+    explanation="""Python hashes strings differently in each process, so a set of strings has another order
+        on each rank and in each run. Whatever is numbered or registered in that order then differs too. A
+        check confirms this by rerunning the job with PYTHONHASHSEED=0.""",
+    broken="classes = list(set(labels))",
+    mended="classes = sorted(set(labels))",
+)
+NONDETERMINISTIC_OP = Kind(
+    name="nondeterministic-op",
+    severity="error",
+    question=questions.REPEAT,
+    lesson="05",
+    file="repeats.nondeterministic_op",
+    in_one_run=False,
+    explanation="""An op gave other outputs for the same inputs. Its threads add into one place in whatever
+        order they arrive, and floating-point addition depends on the order. A check confirms this by
+        rerunning the job with deterministic algorithms on.""",
+    broken="table[indices].sum().backward()",
+    mended="""
+        torch.use_deterministic_algorithms(True)
+        table[indices].sum().backward()""",
+)
+GRAPH_CHANGED = Kind(
+    name="graph-changed",
+    severity="error",
+    question=questions.REPEAT,
+    lesson="04",
+    file="repeats.graph_changed",
+    in_one_run=False,
+    explanation="""Two runs were compiled into different graphs. A hook or a graph break changes what the
+        compiler fuses, and fused kernels round differently. Each run may repeat perfectly: they are two
+        programs, not one random one. Only `compare` reports this.""",
+    broken="layer.register_forward_hook(lambda m, x, y: seen.append(y.mean().item()))",
+    mended="layer.register_forward_hook(lambda m, x, y: seen.append(y.detach().mean()))",
+)
+RUNS_DIFFER = Kind(
+    name="runs-differ",
+    severity="error",
+    question=questions.REPEAT,
+    lesson="01",
+    file="repeats.runs_differ",
+    in_one_run=False,
+    explanation="""Two runs differ, and none of the known causes explains it. The finding says where the
+        difference starts. Look there for a clock, a process id, a file listing or another library's
+        generator. It is only a note when the training itself was identical.""",
+    broken="files = os.listdir(folder)",
+    mended="files = sorted(os.listdir(folder))",
+)
+FLAGS_NOT_INHERITED = Kind(
+    name="flags-not-inherited",
+    severity="note",
+    question=None,
+    lesson="01",
+    file="repeats.flags_not_inherited",
+    explanation="""The launching process has determinism flags on, and its ranks do not. A flag belongs to
+        one process, just as a seed does.""",
+    broken="""
+        torch.backends.cudnn.deterministic = True
+        mp.spawn(train, nprocs=2)""",
+    mended="""
+        def train(rank):
+            torch.backends.cudnn.deterministic = True""",
+)
+GPU_NONDETERMINISTIC_OP = Kind(
+    name="gpu-nondeterministic-op",
+    severity="note",
+    question=questions.GPU,
+    lesson="05",
+    file="gpu.varying_ops",
+    explanation="""The job ran an op whose CUDA kernel adds with atomics, or refuses to run under the
+        deterministic flag. This is a prediction from a table of ops, not a measurement. Ops inside compiled
+        kernels are not seen.""",
+    broken='F.interpolate(x, scale_factor=2, mode="bicubic")',
+    mended='ddpkit.ops.interpolate(x, scale_factor=2, mode="bicubic")',
+)
+NOT_CHECKED = Kind(
+    name="not-checked",
+    severity="note",
+    question=None,
+    lesson="",
+    file="not_checked",
+    explanation="""Something could not be checked, and the finding says what and why. It is no fault of the
+        job, but the verdict does not cover it.""",
+    broken="ddpkit.check(train, repeats=1)  # one run cannot show that runs repeat",
+    mended="ddpkit.check(train, repeats=2)",
+)

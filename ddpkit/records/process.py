@@ -1,38 +1,112 @@
 """One process's journal, parsed as it grows."""
 
+import functools
 import json
+import typing
 from bisect import bisect
-from collections import defaultdict
-from dataclasses import fields
-from typing import Any
+from dataclasses import MISSING, fields
+from typing import Any, Literal, TypeVar
 
+from .calls import Call, Frame, Group, Site
 from .errors import BadRecord
-from .events import FIELDS, FORMAT, SITE_FIELDS, Call, Event, Frame, Group, Site
+from .events import EVENT_TYPES, FORMAT, SITE_FIELDS, End, Event, Exit, Flags, Start, Step
 from .finding import Location
 from .output import Output
 
-CALL_FIELDS = {field.name for field in fields(Call)} - {"group", "site"}
+E = TypeVar("E", bound=Event)
+# step-limit: parked by us; stopped: ended by us
+State = Literal["running", "finished", "failed", "step-limit", "stopped"]
+CALL_FIELDS = {field.name for field in fields(Call)} - {"group"}
 
 
 class Process:
-    """What one process did.
-
-    `calls` lists its communication in order. `events` holds the rest by kind; reading adds to each
-    `at` (calls made before it), `step` (optimizer steps finished before it) and `order`.
-    """
+    """What one process did. `calls` lists its communication in order, and `all(Step)` its events of a type."""
 
     def __init__(self, name: str) -> None:
         self.name = name
         self.calls: list[Call] = []
-        self.events: defaultdict[str, list[Event]] = defaultdict(list)
         self.output = Output()
         self.rank: int | None = None  # settled by Recording, which sees all processes
         self.text = bytearray()  # the whole lines read so far, as they are saved
+        self._events: dict[type[Event], list[Any]] = {kind: [] for kind in EVENT_TYPES.values()}
         self._unfinished = b""
         self._lines = 0
         self._sites: dict[int | None, Site] = {None: ()}
         self._groups: dict[str, Group] = {}
         self._defined: dict[int, Call] = {}
+        self._latest_weights: dict[int, str] = {}  # by optimizer
+
+    def all(self, kind: type[E]) -> list[E]:
+        return self._events[kind]
+
+    def last(self, kind: type[E]) -> E | None:
+        events = self.all(kind)
+        return events[-1] if events else None
+
+    def site_of_last(self, kind: type[Event]) -> Site:
+        event = self.last(kind)
+        return event.site if event else ()
+
+    def group(self, name: str) -> Group:
+        return self._groups[name]
+
+    def step_of(self, call_index: int) -> int:
+        """The optimizer step, counted from 1, that was under way at a call."""
+        return 1 + bisect(self.all(Step), call_index, key=lambda step: step.at)
+
+    def locate(self, site: Site, depth: int = 1) -> list[Location]:
+        """The innermost frames of a site, as the locations of a finding."""
+        return [Location(self.rank, frame.file, frame.line, frame.source) for frame in site[:depth]]
+
+    @property
+    def has_started(self) -> bool:
+        return bool(self.all(Start))
+
+    @property
+    def start(self) -> Start:
+        return self.all(Start)[-1]
+
+    @property
+    def end(self) -> End | None:
+        """How it ended, in its own words. A process that was killed has none."""
+        return self.last(End)
+
+    @property
+    def error(self) -> str:
+        return self.end.error if self.end else ""
+
+    @property
+    def exit_code(self) -> int | None:
+        exited = self.last(Exit)
+        return exited.code if exited else None
+
+    @property
+    def steps(self) -> int:
+        return len(self.all(Step))
+
+    @property
+    def flags(self) -> dict[str, Any]:
+        latest = self.last(Flags)
+        return dict(latest.values) if latest else {}
+
+    @property
+    def is_cut(self) -> bool:
+        """Whether the process outlived its journal, as it does on a full disk."""
+        exited = self.last(Exit)
+        return self.end is None and exited is not None and (exited.code == 0 or exited.torn)
+
+    @property
+    def state(self) -> State:
+        end, exited = self.end, self.last(Exit)
+        if end and end.how == "step-limit":
+            return "step-limit"
+        if end:  # a status that follows a clean end comes from Gloo's teardown, not from the user's code
+            return "failed" if end.how == "raised" or end.code else "finished"
+        if exited is None:
+            return "running"
+        if exited.by_us:
+            return "stopped"
+        return "finished" if self.is_cut and not exited.code else "failed"
 
     def feed(self, data: bytes) -> None:
         """Take more of the journal. A last line without its newline waits for the rest."""
@@ -43,7 +117,7 @@ class Process:
     def add(self, kind: str, **values: Any) -> None:
         """Append what the supervisor knows and the process could not write, such as its exit status."""
         if kind == "exit" and self._unfinished:
-            values["torn"] = True  # its journal ends in the middle of a line
+            values["torn"] = True
         self._read_lines(json.dumps({"e": kind, **values}).encode())
 
     def _read_lines(self, whole: bytes) -> None:
@@ -53,86 +127,48 @@ class Process:
                 if line.isdigit():
                     self.calls.append(self._defined[int(line)])
                 else:
-                    self._read_event(json.loads(line))
+                    self._read_line(json.loads(line))
             except BadRecord:
                 raise
             except (ValueError, LookupError, TypeError, AttributeError) as error:
                 raise BadRecord(f"{self.name}.jsonl is damaged at line {self._lines}: {error!r}") from None
         self.text += whole + b"\n"
 
-    def _read_event(self, event: Event) -> None:
-        kind = event.pop("e")
-        if kind == "start" and event["format"] > FORMAT:
-            raise newer_format(f"{self.name}.jsonl", event["format"])
+    def _read_line(self, line: dict[str, Any]) -> None:
+        kind = line.pop("e")
+        if kind == "start" and line["format"] > FORMAT:
+            raise newer_format(f"{self.name}.jsonl", line["format"])
         if self._lines == 1 and kind != "start":
             raise ValueError("a journal begins with a start event")
-        for name, expected in FIELDS.get(kind, {}).items():
-            if not isinstance(event[name], expected):
-                raise TypeError(f"{name} of a {kind} event is not a {expected.__name__}")
-        for name in SITE_FIELDS:
-            if name == "site" or name in event:
-                event[name] = self._sites[event.get(name)]
+        for name in line.keys() & SITE_FIELDS:
+            line[name] = self._sites[line[name]]
         if kind == "site":
-            self._sites[event["id"]] = tuple(Frame(*frame) for frame in event["frames"])
+            self._sites[line["id"]] = tuple(Frame(*frame) for frame in line["frames"])
         elif kind == "group":
-            name, members = event["name"], tuple(event["members"])
-            self._groups[name] = Group(name, members, event["backend"], f"{name}:{hash(members)}")
+            name, members = line["name"], tuple(line["members"])
+            self._groups[name] = Group(name, members, line["backend"], f"{name}:{hash(members)}")
         elif kind == "call":
-            known = {name: _frozen(value) for name, value in event.items() if name in CALL_FIELDS}
-            self._defined[event["id"]] = Call(group=self._groups[event["group"]], site=event["site"], **known)
-        else:
-            event.update(at=len(self.calls), step=self.steps, order=self._lines)
-            self.events[kind].append(event)
+            known = {name: _frozen(value) for name, value in line.items() if name in CALL_FIELDS}
+            self._defined[line["id"]] = Call(group=self._groups[line["group"]], **known)
+        elif kind in EVENT_TYPES:
+            self._keep(EVENT_TYPES[kind], line)
 
-    def last(self, kind: str) -> Event:
-        """The latest event of a kind, or an empty one."""
-        return self.events[kind][-1] if self.events[kind] else {}
+    def _keep(self, kind: type[Event], line: dict[str, Any]) -> None:
+        for name, expected in _required_fields(kind).items():
+            if not isinstance(line[name], expected):
+                raise TypeError(f"{name} of a {kind.__name__} event is not a {expected.__name__}")
+        if kind is Step:
+            line.setdefault("before", self._latest_weights.get(line["optimizer"], ""))
+            self._latest_weights[line["optimizer"]] = line["after"]
+        line.update(at=len(self.calls), step=self.steps, order=self._lines)
+        known = {name: line[name] for name in line.keys() & kind.__dataclass_fields__.keys()}
+        self._events[kind].append(kind(**known))
 
-    def group(self, name: str) -> Group:
-        return self._groups[name]
 
-    def step_of(self, call_index: int) -> int:
-        """The optimizer step, counted from 1, that was under way at a call."""
-        return 1 + bisect(self.events["step"], call_index, key=lambda step: step["at"])
-
-    def locate(self, site: Site, depth: int = 1) -> list[Location]:
-        """The innermost frames of a site, as the locations of a finding."""
-        return [Location(self.rank, frame.file, frame.line, frame.source) for frame in site[:depth]]
-
-    @property
-    def start(self) -> Event:
-        return self.last("start")
-
-    @property
-    def steps(self) -> int:
-        return len(self.events["step"])
-
-    @property
-    def flags(self) -> dict[str, Any]:
-        return dict(self.last("flags").get("values", {}))
-
-    @property
-    def is_cut(self) -> bool:
-        """Whether the process outlived its journal, as it does on a full disk."""
-        exited = self.last("exit")
-        return not self.last("end") and (exited.get("code") == 0 or bool(exited.get("torn")))
-
-    @property
-    def state(self) -> str:
-        """running, finished, failed, step-limit (parked by us) or stopped (ended by us)."""
-        end, exited = self.last("end"), self.last("exit")
-        if end.get("how") == "step-limit":
-            return "step-limit"
-        # A status that follows a clean end comes from Gloo's teardown, not from the user's code.
-        if end:
-            return "failed" if end["how"] == "raised" or end.get("code") else "finished"
-        if exited.get("by_us"):
-            return "stopped"
-        if self.is_cut and not exited.get("code"):
-            return "finished"
-        if exited:
-            return "failed"
-        return "running"
+@functools.cache
+def _required_fields(kind: type[Event]) -> dict[str, Any]:
+    required = (f for f in fields(kind) if f.default is MISSING and f.default_factory is MISSING)
+    return {field.name: typing.get_origin(field.type) or field.type for field in required}
 
 
 def newer_format(name: str, version: int) -> BadRecord:

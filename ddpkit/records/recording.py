@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from .events import Claim, Environment, Log
 from .output import Output
 from .process import Process
 
@@ -26,23 +27,23 @@ class Recording:
 
     @property
     def world_size(self) -> int:
-        return max(world_size_of(self.ranks), self.info.get("world_size") or 0)
+        return max(world_size_of(self.ranks), self.info.world_size or 0)
 
     @property
     def main(self) -> Process | None:
         """The process that we started, where it starts ranks without being one."""
-        return next((p for p in self.processes if p.start["role"] == "main" and p.rank is None), None)
+        return next((p for p in self.processes if p.start.role == "main" and p.rank is None), None)
 
     @property
     def parent(self) -> Process | None:
         """The script that spawned the ranks. Under a launch command that is some descendant of `main`."""
-        spawners = {process.start.get("parent") for process in self.ranks.values()}
+        spawners = {process.start.parent for process in self.ranks.values()}
         return next((p for p in self.processes if p.name in spawners and p.rank is None), self.main)
 
     @property
     def environment(self) -> dict[str, Any]:
-        known = (p.last("environment") for p in [*self.ranks.values(), *self.processes])
-        return dict(next((event["values"] for event in known if event), {}))
+        known = (p.last(Environment) for p in [*self.ranks.values(), *self.processes])
+        return dict(next((event.values for event in known if event), {}))
 
     @property
     def backend(self) -> str:
@@ -52,32 +53,32 @@ class Recording:
             for call in p.calls
             if call.group.backend != "store"
         )
-        return next(used, str(self.info.get("backend", "")))
+        return next(used, str(self.info.backend))
 
     def workers_of(self, process: Process) -> list[Process]:
         """Its DataLoader workers, in the order they were started."""
-        mine = [p for p in self.processes if p.start.get("parent") == process.name]
-        return sorted((p for p in mine if p.start["role"] == "worker"), key=_launch_order)
+        mine = [p for p in self.processes if p.start.parent == process.name]
+        return sorted((p for p in mine if p.start.role == "worker"), key=_launch_order)
 
     def metric_rows(self) -> list[dict[str, Any]]:
         """What was logged: one row for each rank and step, unless a name was logged twice at a step."""
         rows: list[dict[str, Any]] = []
         for rank, process in (item for ranks in self.rounds for item in ranks.items()):
             by_step: dict[int, dict[str, Any]] = {}
-            for event in process.events["log"]:
-                step = event["row"]
-                if step not in by_step or by_step[step].keys() & event["values"].keys():
+            for event in process.all(Log):
+                step = event.row
+                if step not in by_step or by_step[step].keys() & event.values.keys():
                     by_step[step] = {"rank": rank, "step": step}
                     rows.append(by_step[step])
-                by_step[step].update(event["values"])
+                by_step[step].update(event.values)
         return rows
 
     def settle_ranks(self) -> None:
         """Sort the processes into rounds: a new one begins where a place is taken again."""
         rounds: list[dict[int, Process]] = []
         for process in sorted(self.processes, key=_launch_order):
-            place = process.start.get("slot", process.last("rank").get("rank"))
-            if place is None or process.start["role"] == "worker":
+            place = process.start.get("slot", process.last(Claim).rank)
+            if place is None or process.start.role == "worker":
                 continue
             if not rounds or place in rounds[-1] or _other_job(process, rounds[-1]):
                 rounds.append({})
@@ -85,7 +86,7 @@ class Recording:
         self.rounds = [self._by_rank(places) for places in rounds]
 
     def _by_rank(self, places: dict[int, Process]) -> Ranks:
-        ranks = {p.last("rank").get("rank", place): p for place, p in places.items()}
+        ranks = {p.last(Claim).get("rank", place): p for place, p in places.items()}
         if len(ranks) < len(places):  # two claim one rank; keep them apart for the diagnosis
             ranks = dict(places)
         self._add_absentees(ranks)
@@ -98,7 +99,7 @@ class Recording:
         missing = sorted(set(range(world_size_of(ranks))) - set(ranks))
         family = _family(next(iter(ranks.values())))
         if missing and family[1]:
-            idle = [p for p in self.processes if _family(p) == family and not p.last("rank")]
+            idle = [p for p in self.processes if _family(p) == family and not p.last(Claim)]
             idle = [p for p in idle if "slot" not in p.start]
             if len(idle) == len(missing):
                 ranks.update(zip(missing, sorted(idle, key=_launch_order)))
@@ -137,19 +138,19 @@ class Follower:
 
 
 def world_size_of(ranks: Ranks) -> int:
-    claims = [p.last("rank").get("world_size") or p.start.get("world_size", 0) for p in ranks.values()]
+    claims = [p.last(Claim).world_size or p.start.world_size for p in ranks.values()]
     return max([len(ranks), *claims])
 
 
 def _launch_order(process: Process) -> tuple[float, str]:
-    return process.start["time"], process.name
+    return process.start.time, process.name
 
 
 def _family(process: Process) -> tuple[Any, Any]:
-    return process.start.get("parent"), process.start.get("target")
+    return process.start.parent, process.start.target
 
 
 def _other_job(process: Process, places: dict[int, Process]) -> bool:
     """Whether it came from another call of mp.spawn than the round so far."""
     first = next(iter(places.values()))
-    return first.start.get("spawn") != process.start.get("spawn")
+    return first.start.spawn != process.start.spawn

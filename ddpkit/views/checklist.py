@@ -2,10 +2,10 @@
 
 from typing import NamedTuple
 
-from ..diagnosis import sharding
-from ..diagnosis.drift import NOT_JUDGED
+from ..diagnosis.data import overlap as sharding
 from ..diagnosis.epochs import epochs_of
-from ..diagnosis.likeness import likeness
+from ..diagnosis.repeats.likeness import likeness
+from ..diagnosis.replicas.drift import NOT_JUDGED
 from ..diagnosis.single_run import is_idle
 from ..diagnosis.wholeness import unrecorded_ranks
 from ..records.finding import Finding, count, errors_in
@@ -22,11 +22,11 @@ class Row(NamedTuple):
 
 
 def _why_nothing_passes(repeats: list[Recording]) -> str:
-    if any(run.info["outcome"] not in ("finished", "step-limit", "recorded") for run in repeats):
+    if any(run.info.outcome not in ("finished", "step-limit", "recorded") for run in repeats):
         return "a run did not finish"
     if is_idle(repeats[0]):
         return "no rank was started"
-    if repeats[0].info.get("watch") == "off":
+    if repeats[0].info.watch == "off":
         return "nothing was watched"
     if any(map(unrecorded_ranks, repeats)):
         return "the record of a run is not whole"
@@ -37,7 +37,7 @@ def checklist(repeats: list[Recording], findings: list[Finding], epochs: int) ->
     first = repeats[0]
     broken = _why_nothing_passes(repeats)
     alone = "there is only one rank" if first.world_size < 2 else ""
-    unhashed = "only collectives were watched" if first.info.get("watch") == "collectives" else ""
+    unhashed = "only collectives were watched" if first.info.watch == "collectives" else ""
     steps = steps_taken(first)
     calls = max((len(process.calls) for process in first.ranks.values()), default=0)
     data = sharding.evidence(first.ranks)
@@ -83,7 +83,7 @@ def checklist(repeats: list[Recording], findings: list[Finding], epochs: int) ->
             noted("runs-differ"),
         ),
     ]
-    if not first.environment.get("gpu") or first.info.get("rehearsal"):
+    if not first.environment.get("gpu") or first.info.rehearsal:
         risks = sum(finding.kind == "gpu-nondeterministic-op" for finding in findings)
         predicted = f"; {count(risks, 'risk')} predicted below" * bool(risks)
         rows.append(Row("Runs repeat on a GPU", "not checked", f"the job was not seen on one{predicted}"))

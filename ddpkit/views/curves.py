@@ -7,6 +7,7 @@ from typing import Any
 
 from matplotlib.ticker import MaxNLocator
 
+from ..records.events import Log
 from ..records.recording import Recording
 from .palette import side_style
 from .style import Picture, literal, new_figure, rank_style, say_instead
@@ -27,11 +28,11 @@ Metrics = dict[str, dict[int, Curve]]  # by name, then rank
 def metrics_of(recording: Recording) -> Metrics:
     metrics: Metrics = {}
     for rank, process in recording.ranks.items():
-        for event in process.events["log"]:
-            for name, value in event["values"].items():
+        for event in process.all(Log):
+            for name, value in event.values.items():
                 if isinstance(value, int | float):
                     number = float(value) if abs(value) < LARGEST else math.nan
-                    metrics.setdefault(name, {}).setdefault(rank, {})[event["row"]] = number
+                    metrics.setdefault(name, {}).setdefault(rank, {})[event.row] = number
     return metrics
 
 

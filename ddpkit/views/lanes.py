@@ -4,9 +4,9 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..diagnosis.matching import POINT_TO_POINT, Pairing, lane_of, signature
-from ..diagnosis.waiting import Waiting
-from ..records.events import Call
+from ..diagnosis.hangs.matching import POINT_TO_POINT, Pairing, lane_of, signature
+from ..diagnosis.hangs.waiting import Waiting
+from ..records.calls import Call
 from ..records.process import Process
 from ..records.recording import Recording
 

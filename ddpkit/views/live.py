@@ -78,7 +78,7 @@ class NotebookLaunch:
 
     def finish(self, recording: Recording, findings: list[Finding]) -> None:
         """Findings are the Run's to show, unless an interrupt means that there will be no Run."""
-        shown = findings if recording.info["outcome"] == "interrupted" else []
+        shown = findings if recording.info.outcome == "interrupted" else []
         title = text.run_title(recording)
         title += f"; {text.tally(findings)} in run.findings" if findings and not shown else ""
         printed = status.printed_lines(recording, LINES_AFTERWARDS)

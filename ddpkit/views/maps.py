@@ -8,8 +8,9 @@ from matplotlib.colors import ListedColormap
 from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
-from ..diagnosis.differences import Difference, layer_table, parameter_names
-from ..diagnosis.drift import differing_by_step
+from ..diagnosis.repeats.differences import Difference, layer_table, parameter_names
+from ..diagnosis.replicas.drift import differing_by_step
+from ..records.events import Step
 from ..records.recording import Recording
 from .palette import BAD, FAINT
 from .style import Picture, literal, new_figure, say_instead
@@ -37,7 +38,7 @@ def between_replicas(recording: Recording) -> Picture:
     table = differing_by_step(recording.ranks) if len(recording.ranks) > 1 else {}
     names: dict[str, None] = {}
     for process in list(recording.ranks.values())[:1]:
-        for step in {step["optimizer"]: step for step in process.events["step"]}.values():
+        for step in {step.optimizer: step for step in process.all(Step)}.values():
             names |= dict.fromkeys(parameter_names(process, step))
     cells = {(name, step): 0 for name in names for step in table}
     cells |= {(name, step): 2 for step, differing in table.items() for name in differing}

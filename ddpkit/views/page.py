@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..diagnosis.differences import first_difference
+from ..diagnosis.repeats.differences import first_difference
 from ..records.finding import Finding, count
 from ..records.recording import Recording
 from . import curves, maps, markup, text
@@ -37,7 +37,7 @@ class Section:
 
     def figures(self) -> list[Picture]:
         kinds, last = {finding.kind for finding in self.findings}, self.repeats[-1]
-        whole = [run for run in self.repeats if run.info["outcome"] in ("finished", "step-limit")]
+        whole = [run for run in self.repeats if run.info.outcome in ("finished", "step-limit")]
         figures = [curves.of_repeats(self.repeats)]
         if len(whole) > 1 and text.steps_taken(whole[0]):
             pairs = [(other, first_difference(whole[0], other)) for other in whole[1:]]
@@ -52,9 +52,9 @@ class Section:
         first = self.repeats[0]
         values = first.environment
         variables = values.pop("variables", {})
-        gpu = None if first.info.get("rehearsal") else values.pop("gpu", None)
+        gpu = None if first.info.rehearsal else values.pop("gpu", None)
         flags = next(iter(first.ranks.values())).flags if first.ranks else {}
-        device = gpu or "the CPU" + ", standing in for CUDA" * bool(first.info.get("rehearsal"))
+        device = gpu or "the CPU" + ", standing in for CUDA" * bool(first.info.rehearsal)
         return {"device": device, "backend": first.backend or None, **values, **flags, **variables}
 
 

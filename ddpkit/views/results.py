@@ -1,6 +1,6 @@
 """A finished run, comparison or check as a notebook shows it: a verdict, the findings and one figure."""
 
-from ..diagnosis.two_runs import Contrast
+from ..diagnosis.repeats.two_runs import Contrast
 from ..diagnosis.wholeness import is_whole
 from ..records.finding import Finding, errors_in
 from ..records.recording import Recording
@@ -9,12 +9,12 @@ from .checklist import RUNS_DIFFER
 
 
 def tone_of(recording: Recording, findings: list[Finding]) -> str:
-    whole = recording.info.get("outcome") in ("finished", "step-limit") and is_whole(recording)
+    whole = recording.info.outcome in ("finished", "step-limit") and is_whole(recording)
     return "faulty" if errors_in(findings) else "ok" if whole else "inconclusive"
 
 
 def run_html(recording: Recording, findings: list[Finding]) -> str:
-    headline = f"{recording.info.get('target', 'job')} {text.outcome_of(recording)}: "
+    headline = f"{recording.info.target} {text.outcome_of(recording)}: "
     headline += text.run_verdict(recording, findings)
     tone, figure = tone_of(recording, findings), curves.by_rank(recording)
     return markup.render("result", findings, tone, headline, text.placement_of(recording), figure)

@@ -4,6 +4,7 @@ import math
 from typing import Any, NamedTuple
 
 from ..diagnosis.single_run import Standing
+from ..records.events import Log
 from ..records.finding import name_ranks
 from ..records.output import TAIL_BYTES
 from ..records.process import Process
@@ -82,8 +83,8 @@ def _state(recording: Recording, rank: int, standing: Standing) -> str:
 
 def _latest_metrics(process: Process) -> list[str]:
     history: dict[str, list[Any]] = {}
-    for event in process.events["log"][-RECENT_LOGS:]:
-        for name, value in event["values"].items():
+    for event in process.all(Log)[-RECENT_LOGS:]:
+        for name, value in event.values.items():
             history.setdefault(name, []).append(value)
     return [
         f"{name} {_short(values[-1])} {_sparkline(values[-BARS_SHOWN:])}".rstrip()

@@ -1,6 +1,6 @@
 """Plain-text summaries, for terminals and as a notebook's fallback. The HTML uses the same words."""
 
-from ..diagnosis.two_runs import Contrast
+from ..diagnosis.repeats.two_runs import Contrast
 from ..diagnosis.wholeness import cut_ranks
 from ..records.finding import Finding, count, errors_in
 from ..records.printable import printable
@@ -11,14 +11,14 @@ UNWATCHED = {"off": "nothing was watched", "collectives": "only collectives were
 
 
 def outcome_of(recording: Recording) -> str:
-    outcome = str(recording.info.get("outcome"))
+    outcome = str(recording.info.outcome)
     return OUTCOMES.get(outcome, outcome)
 
 
 def placement_of(recording: Recording) -> str:
     if not recording.world_size:
         return "no rank started"
-    placement = recording.info.get("placement") or recording.backend or "no process group"
+    placement = recording.info.placement or recording.backend or "no process group"
     return f"{count(recording.world_size, 'rank')}, {placement}"
 
 
@@ -28,8 +28,8 @@ def steps_taken(recording: Recording) -> int:
 
 def run_title(recording: Recording) -> str:
     info = recording.info
-    took = f" after {info['seconds']:.1f} s" if "seconds" in info else ""
-    return printable(f"{info.get('target', 'job')}: {placement_of(recording)}, {outcome_of(recording)}{took}")
+    took = f" after {info.seconds:.1f} s" if "seconds" in info else ""
+    return printable(f"{info.target}: {placement_of(recording)}, {outcome_of(recording)}{took}")
 
 
 def tally(findings: list[Finding]) -> str:
@@ -41,7 +41,7 @@ def tally(findings: list[Finding]) -> str:
 
 def run_verdict(recording: Recording, findings: list[Finding]) -> str:
     """What was found and in how much, or why that says little."""
-    if unwatched := UNWATCHED.get(recording.info.get("watch", "")):
+    if unwatched := UNWATCHED.get(recording.info.watch):
         return f"{tally(findings) or 'no finding'}; {unwatched}"
     if cut_ranks(recording):
         return f"{tally(findings)}; the record is not whole"

@@ -8,9 +8,9 @@ from typing import Any
 
 from matplotlib.patches import Patch, Rectangle
 
-from ..diagnosis.failures import culprits
-from ..diagnosis.matching import POINT_TO_POINT
-from ..records.events import Call
+from ..diagnosis.hangs.failures import culprits
+from ..diagnosis.hangs.matching import POINT_TO_POINT
+from ..records.calls import Call
 from ..records.finding import count, name_ranks
 from ..records.process import Process
 from ..records.recording import Recording
@@ -69,7 +69,7 @@ def _title(recording: Recording, layout: Layout) -> str:
     story = "the calls pair up until a rank is left waiting" if "waits" in states else story
     story = "the calls pair up until they clash" if "clashes" in states else story
     hidden = f" ({count(len(layout.hidden_ranks), 'more rank')} not shown)" * bool(layout.hidden_ranks)
-    return f"{literal(Path(recording.info.get('target', 'job')).name, 30)}: {story}{hidden}"
+    return f"{literal(Path(recording.info.target).name, 30)}: {story}{hidden}"
 
 
 def _draw_lanes(axes: Any, layout: Layout, x_of: dict[int, int], to_blame: list[Process]) -> None:

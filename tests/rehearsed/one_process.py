@@ -18,7 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset
 
-from ddpkit.probes import rehearsal
+from ddpkit import rehearsal
 
 
 def failure_of(code):

@@ -16,7 +16,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.utils.data import DataLoader
 
-from ddpkit.probes import rehearsal
+from ddpkit import rehearsal
 
 rehearsal.install(2)
 

@@ -6,12 +6,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from ...checking import Options, investigate, prepare
+from ...api.check import Options, investigate, prepare
+from ...api.run import Run
+from ...api.verdict import Report
 from ...launching.supervisor import run_job
 from ...launching.targets import function_job
 from ...records.finding import Finding, errors_in
-from ...run import Run
-from ...verdicts import Report
 from ...views.palette import GOOD, UNSURE
 from ..cards import card, folded, prose
 

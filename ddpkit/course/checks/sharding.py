@@ -6,7 +6,7 @@ import torch
 from torch import nn
 from torch.utils.data import DistributedSampler, TensorDataset
 
-from ...in_rank import device
+from ...api.in_rank import device
 from .judging import Grade, NotYet, close, launch
 
 EPOCHS = 3
@@ -30,7 +30,7 @@ def _target(rank: int, world_size: int, images: int) -> list[list[int]]:
 
 
 def epochs_of(attempt: Any, options: dict[str, Any]) -> Grade:
-    from ..figures import draw_deliveries  # not at the top, where every rank would import matplotlib
+    from ..figures import draw_deliveries
 
     size = options["world_size"]
     images = 24 - 24 % size

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel as DDP
 
-from ...in_rank import device
+from ...api.in_rank import device
 from ..digits import load_digits
 from .judging import Grade, NotYet, close, launch
 

@@ -79,7 +79,7 @@ class Guard:
             raise BadInput(
                 f"the check stopped before harming a file: {self._why_refused}; mend that, {IN_PLACE}"
             )
-        self._last_run_was_plain = is_plain and recording.info["outcome"] == "finished"
+        self._last_run_was_plain = is_plain and recording.info.outcome == "finished"
         self._first_step = leftovers.first_step_time(recording)
         if self.keeps_caches:
             new_paths = self._tidier.new_paths()

@@ -7,6 +7,7 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
+from ...records.events import Read, Step
 from ...records.recording import Recording
 
 CACHE_VARIABLES = (
@@ -43,7 +44,7 @@ def is_temporary(path: str, project: Path) -> bool:
 
 
 def first_step_time(recording: Recording) -> float | None:
-    times = [step["time"] for process in recording.processes for step in process.events["step"][:1]]
+    times = [step.time for process in recording.processes for step in process.all(Step)[:1]]
     return min(times, default=None)
 
 
@@ -55,8 +56,8 @@ def prepared_data(new_paths: list[str], changed_at: dict[str, float], recording:
     first_step = first_step_time(recording)
     if first_step is None:
         return set()
-    reads = (read for process in recording.processes for read in process.events["read"])
-    read_early = {os.path.realpath(read["path"]) for read in reads if read["time"] < first_step}
+    reads = (read for process in recording.processes for read in process.all(Read))
+    read_early = {os.path.realpath(read.path) for read in reads if read.time < first_step}
 
     def was_finished_early(path: str) -> bool:
         return max(changed_at[path], os.lstat(path).st_mtime) < first_step

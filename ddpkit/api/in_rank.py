@@ -1,0 +1,71 @@
+"""The three helpers that a job calls from inside a rank. They work under plain torchrun too."""
+
+import math
+import numbers
+import os
+import random
+from collections import Counter
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..probes import sites
+from ..probes.fingerprint import unobserved
+from ..probes.journal import journal
+from ..probes.patching import uncompiled
+from ..probes.settings import settings
+from ..records.errors import BadInput
+
+_times_logged: Counter[str] = Counter()
+
+
+def device() -> torch.device:
+    """The device that this rank was given."""
+    if "DDPKIT_DEVICE" in os.environ:
+        return torch.device(os.environ["DDPKIT_DEVICE"])
+    gpus = settings.rehearsed_gpus or torch.cuda.device_count()
+    return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % gpus) if gpus else torch.device("cpu")
+
+
+@uncompiled
+def log(*, step: int | None = None, **values: Any) -> None:
+    """Record numbers for `Run.metrics` and the live view. Outside a watched job it records nothing.
+
+    Without `step`, the n-th value logged under a name is at step n.
+    """
+    if "rank" in values:
+        raise BadInput("log() cannot take a value named 'rank': the metrics already have that column")
+    if not isinstance(step, numbers.Integral | None):
+        raise BadInput(f"log() needs a whole number as step, not {step!r}")
+    plain = {name: _plain(name, value) for name, value in values.items()}
+    _times_logged.update(plain.keys())
+    row = max((_times_logged[name] for name in plain), default=0) if step is None else int(step)
+    dtypes = {name: str(getattr(value, "dtype", "")).removeprefix("torch.") for name, value in values.items()}
+    narrow = {name: dtype for name, dtype in dtypes.items() if dtype in ("float32", "float16", "bfloat16")}
+    journal.write("log", row=row, values=plain, dtypes=narrow, site=sites.here())
+
+
+def _plain(name: str, value: Any) -> Any:
+    if isinstance(value, torch.Tensor | np.ndarray | np.generic):
+        if math.prod(value.shape) != 1:
+            raise BadInput(f"log() takes single numbers, but {name} has shape {list(value.shape)}")
+        with unobserved():
+            value = value.item()
+    if not isinstance(value, int | float | str | None):
+        raise BadInput(f"log() takes numbers and text, but {name} is a {type(value).__name__}")
+    return value
+
+
+def seed_everything(seed: int, deterministic: bool = True) -> None:
+    """Seed Python, NumPy and torch in this process; unless told not to, ask for deterministic kernels."""
+    if isinstance(seed, bool) or not isinstance(seed, numbers.Integral) or not 0 <= seed < 2**32:
+        raise BadInput(f"seed must be a whole number from 0 to 2**32 - 1, not {seed!r}")
+    random.seed(int(seed))
+    np.random.seed(int(seed))
+    torch.manual_seed(int(seed))
+    if deterministic:
+        # Before torch 2.13, matrix products on CUDA raise under the flag without this.
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True)
+        torch.backends.cudnn.benchmark = False

@@ -1,0 +1,51 @@
+"""`launch`: run a function on several ranks."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from ..launching.supervisor import run_job
+from ..launching.targets import function_job
+from ..views.live import live_view
+from .run import JobFailed, Run
+
+
+def launch(
+    fn: Callable[..., Any],
+    *,
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    world_size: int = 2,
+    device: str = "auto",
+    backend: str = "auto",
+    init: bool = True,
+    threads: int = 1,
+    env: Mapping[str, str] | None = None,
+    timeout: float | None = None,
+    watch: str = "steps",
+    cold: bool = False,
+    allow_failure: bool = False,
+) -> Run:
+    """Call `fn(rank, world_size, *args, **kwargs)` in `world_size` new processes.
+
+    `init=False` leaves init_process_group to the function, and `cold=True` starts new interpreters.
+    `watch` is "off", "collectives", "steps" or "ops". A job that cannot finish raises JobFailed,
+    unless `allow_failure` is set.
+    """
+    placing = {
+        "world_size": world_size,
+        "device": device,
+        "backend": backend,
+        "init": init,
+        "threads": threads,
+    }
+    running = {"env": env, "timeout": timeout, "watch": watch, "cold": cold}
+    job = function_job(fn, {"args": args, "kwargs": kwargs, **placing, **running})
+    with live_view() as view:
+        run = Run(run_job(job, view.update))
+        raises = run.outcome != "finished" and not allow_failure
+        view.finish(run._recording, [] if raises and run.outcome != "interrupted" else run.findings)
+    if run.outcome == "interrupted":
+        raise KeyboardInterrupt
+    if raises:
+        raise JobFailed(run)
+    return run

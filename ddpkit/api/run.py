@@ -1,0 +1,150 @@
+"""A job that has run, as the user holds it."""
+
+import os
+from bisect import bisect
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ..diagnosis.single_run import diagnose
+from ..records import store
+from ..records.errors import BadRecord
+from ..records.events import Graph, Step
+from ..records.finding import Finding
+from ..records.kinds import accepted
+from ..records.recording import Recording
+from ..views import notebook, text
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from ..views.style import Picture
+
+notebook.show_findings_as_html()
+
+
+class Run:
+    """What the ranks of one job returned, logged and printed, and what was found."""
+
+    def __init__(self, recording: Recording, findings: list[Finding] | None = None) -> None:
+        self._recording = recording
+        if findings is None:
+            findings = [accepted(finding) for finding in diagnose(recording)]
+        self.findings: list[Finding] = findings
+
+    @property
+    def results(self) -> list[Any]:
+        """What each rank returned; None for a rank that did not, and for a script's."""
+        return self._recording.results or [None] * self.world_size
+
+    @property
+    def metrics(self) -> "pd.DataFrame":
+        """Columns rank, step, and one for each name given to `ddpkit.log`."""
+        return _frame(self._recording.metric_rows(), ["rank", "step"])
+
+    @property
+    def output(self) -> list[str]:
+        """All that each rank printed."""
+        ranks = self._recording.ranks
+        return [ranks[rank].output.text if rank in ranks else "" for rank in range(self.world_size)]
+
+    @property
+    def calls(self) -> "pd.DataFrame":
+        """Every collective, send and receive, in each rank's order. `origin` says who made it."""
+        rows = []
+        for rank, process in self._recording.ranks.items():
+            steps = [step.at for step in process.all(Step)]
+            for place, call in enumerate(process.calls):
+                file, line = call.site[0][:2] if call.site else (None, None)
+                named = {
+                    name: getattr(call, name)
+                    for name in ("op", "origin", "shapes", "dtype", "root", "reduce", "peer")
+                }
+                step = bisect(steps, place) + 1
+                rows.append(
+                    {
+                        "rank": rank,
+                        "step": step,
+                        **named,
+                        "group": call.group.members,
+                        "file": file,
+                        "line": line,
+                    }
+                )
+        return _frame(rows, ["rank", "step", "op", "origin"])
+
+    @property
+    def graphs(self) -> list[str]:
+        """The code of each graph that torch.compile captured on the first rank."""
+        first = next(iter(self._recording.ranks.values()), None)
+        return [graph.code for graph in first.all(Graph)] if first else []
+
+    @property
+    def world_size(self) -> int:
+        return self._recording.world_size
+
+    @property
+    def backend(self) -> str:
+        return self._recording.backend
+
+    @property
+    def devices(self) -> list[str]:
+        """Each rank's device; empty for a script, which picks its own."""
+        return list(self._recording.info.devices)
+
+    @property
+    def hash_seeds(self) -> list[int]:
+        """The string hash seed of each process that ddpkit started."""
+        return list(self._recording.info.hash_seeds)
+
+    @property
+    def outcome(self) -> str:
+        """finished, failed, timed-out, interrupted, step-limit, or recorded (by ddpkit.record)."""
+        return str(self._recording.info.outcome)
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Write the run to a folder that `ddpkit.load` opens. Only an earlier run there is replaced."""
+        store.save(self._recording, self.findings, Path(folder))
+
+    def timeline(self) -> "Picture":
+        """A figure with a lane for each rank: how the calls pair up, and where they stop or clash."""
+        from ..views.timeline import timeline
+
+        return timeline(self._recording)
+
+    def __repr__(self) -> str:
+        return text.run_summary(self._recording, self.findings)
+
+    def _repr_html_(self) -> str:
+        from ..views.results import run_html
+
+        return run_html(self._recording, self.findings)
+
+
+class JobFailed(RuntimeError):
+    """A job could not finish. `run` holds what was seen until then."""
+
+    def __init__(self, run: Run) -> None:
+        super().__init__(str(run.findings[0]) if run.findings else f"the job {run.outcome}")
+        self.run = run
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return JobFailed, (self.run,)
+
+    def _render_traceback_(self) -> list[str]:
+        """IPython shows this in place of frames that would all be ours."""
+        return f"JobFailed: {self}".splitlines()
+
+
+def load(folder: str | os.PathLike[str]) -> Run:
+    """Open a saved run, or a folder that `ddpkit.record` wrote to. Nothing in it is executed."""
+    recording, findings = store.load(Path(folder))
+    try:
+        return Run(recording, findings)
+    except (LookupError, TypeError, ValueError) as error:
+        raise BadRecord(f"{folder} is damaged: its events do not fit together ({error!r})") from error
+
+
+def _frame(rows: list[dict[str, Any]], columns: list[str]) -> "pd.DataFrame":
+    import pandas as pd
+
+    return pd.DataFrame(rows) if rows else pd.DataFrame(columns=columns)

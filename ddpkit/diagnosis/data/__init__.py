@@ -1,0 +1,1 @@
+"""Is the data shared out properly?"""

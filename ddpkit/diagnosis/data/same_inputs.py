@@ -1,0 +1,113 @@
+"""data-overlap with no DataLoader, from what the ranks gave their model in each training pass.
+
+    rank 0:  A B C D E F      rank 0:  A B C D E F      rank 0:  A C E B D F
+    rank 1:  A B C D E F      rank 1:  B C D E F G      rank 1:  B D F A C E
+    in step                   out of step               healthy: they swap in the second epoch
+
+Only whole inputs are known, not their samples. A constant input is a toy's or a benchmark's, and is let be.
+"""
+
+from dataclasses import dataclass
+
+from ...records.calls import Call, Site
+from ...records.events import Forward, Input
+from ...records.finding import Finding, count, name_ranks
+from ...records.process import Process
+from ...records.recording import Ranks
+from ..epochs import gradient_passes
+from .samples import data_finding
+
+FEWEST_DISTINCT = 3  # fewer inputs than this may be equal on purpose, or by chance
+IN_STEP = 0.8  # the share of passes that must be equal; ranks that pick among few batches meet now and then
+IN_STEP_IF_FRESH = 0.5  # where inputs hardly recur, chance explains none
+STRETCH = 3  # ranks that draw at random share single inputs, but hardly this many in a row
+FEWEST_REORDERED = 8
+SHARING_WORK = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all")
+
+
+@dataclass
+class Fed:
+    """What a rank's model was given for each backward pass."""
+
+    inputs: list[str]
+    site: Site
+    shares_work: bool  # the ranks exchange activations, as under tensor parallelism
+
+    @property
+    def can_be_judged(self) -> bool:
+        return len(set(self.inputs)) >= FEWEST_DISTINCT and not self.shares_work
+
+
+def fed_to(process: Process, team: list[int]) -> Fed:
+    given = [event for event in process.all(Forward) if event.grad and event.hash]
+    given = given or process.all(Input)
+    fed = Fed([], (), False)
+    position = exchanges = 0
+    for backward in gradient_passes(process):
+        first = position
+        while position < len(given) and given[position].order < backward.order:
+            position += 1
+        if position > first:
+            fed.inputs.append("".join(event.hash for event in given[first:position]))
+            fed.site = fed.site or given[position - 1].site
+            during = process.calls[given[first].at : backward.at]
+            exchanges += any(_moves_activations(call, team) for call in during)
+    fed.shares_work = 2 * exchanges > len(fed.inputs)
+    return fed
+
+
+def _moves_activations(call: Call, team: list[int]) -> bool:
+    """Losses, statistics and FSDP's weights travel flat; activations keep their batch dimension."""
+    batched = any(len(shape) > 1 for shape in call.shapes)
+    within_team = len(set(team) & set(call.group.members)) > 1
+    return call.origin == "user" and call.op.startswith(SHARING_WORK) and batched and within_team
+
+
+def find(ranks: Ranks, team: list[int]) -> Finding | None:
+    fed = {rank: fed_to(ranks[rank], team) for rank in team}
+    judged = [rank for rank in team if fed[rank].can_be_judged]
+    distinct = len({given for rank in team for given in fed[rank].inputs})
+    for number, first in enumerate(judged):
+        ways = {
+            other: _repetition(fed[first].inputs, fed[other].inputs, distinct, len(team))
+            for other in judged[number + 1 :]
+        }
+        repeating = [other for other, way in ways.items() if way]
+        if repeating:
+            who = [first, *repeating]
+            finding = data_finding(
+                "data-overlap",
+                f"{name_ranks(who)} train on the same inputs {ways[repeating[0]]}, "
+                f"so the extra ranks add nothing",
+                [ranks[rank] for rank in who],
+                [fed[first].site],
+                "give each rank its own samples: "
+                "seed whatever picks them with seed + rank, or cut the data by rank",
+            )
+            passes = count(len(fed[first].inputs), "training pass")
+            finding.notes.append(f"no DataLoader fed the job; this is from the model's inputs in {passes}")
+            return finding
+    return None
+
+
+def _repetition(ours: list[str], theirs: list[str], distinct: int, readers: int) -> str:
+    """How one rank repeats another, in words; empty if it does not. `readers` ranks had `distinct` inputs."""
+    equal = [x for x, y in zip(ours, theirs) if x == y]
+    needed = IN_STEP if distinct < len(ours) else IN_STEP_IF_FRESH
+    if len(set(equal)) >= FEWEST_DISTINCT and len(equal) >= needed * min(len(ours), len(theirs)):
+        return "in the same order"
+    # Healthy ranks share nothing until they have been through the data once between them.
+    share = distinct // readers
+    if set(ours[:share]).isdisjoint(theirs[:share]):
+        return ""
+    our_starts, their_starts = _stretches(ours[:share]), _stretches(theirs[:share])
+    shifted = [run for run in our_starts.keys() & their_starts.keys() if our_starts[run] != their_starts[run]]
+    if len(shifted) > 1:
+        return "some steps apart"
+    each_has_all = len(set(ours[:distinct])) == len(set(theirs[:distinct])) == distinct
+    return "in another order" if each_has_all and distinct >= FEWEST_REORDERED else ""
+
+
+def _stretches(inputs: list[str]) -> dict[tuple[str, ...], int]:
+    """Each few inputs in a row, and where they start."""
+    return {tuple(inputs[start : start + STRETCH]): start for start in range(len(inputs) - STRETCH + 1)}

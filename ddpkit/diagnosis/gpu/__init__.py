@@ -1,0 +1,1 @@
+"""What will a GPU do that this run did not show?"""

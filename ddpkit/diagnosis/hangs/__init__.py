@@ -1,0 +1,1 @@
+"""Does every rank get to the end, and do their calls pair up?"""

@@ -1,0 +1,87 @@
+"""Which processes broke down of their own accord, as against those that a failure took with it."""
+
+import re
+import signal
+
+from ...records.calls import Frame, Site
+from ...records.events import End, Stack
+from ...records.process import Process
+from ...records.recording import Ranks, Recording
+
+LONGEST_ERROR = 300  # characters, in a headline
+LOST_PEER = re.compile(
+    r"Connection (closed|reset) by (remote )?peer|Broken pipe|ncclRemoteError|remote process exited"
+    r"|^DistNetworkError|Connection was likely closed|Socket closed|Socket unexpectedly closed"
+)
+# what a launcher raises on behalf of a child
+RELAYED = ("ProcessRaisedException", "ProcessExitedException", "ChildFailedError")
+
+
+def is_lost_connection(error: str) -> bool:
+    return error.startswith(("RuntimeError", "Dist")) and bool(LOST_PEER.search(error))
+
+
+def lost_a_peer(process: Process) -> bool:
+    """Whether it failed only because another rank's end of a connection went away."""
+    return is_lost_connection(process.error)
+
+
+def hit_group_timeout(process: Process) -> bool:
+    """Whether the process group's own timeout ended it; NCCL's watchdog does that by aborting."""
+    return process.exit_code == -signal.SIGABRT or bool(re.search(r"(?i)timed out|timeout", process.error))
+
+
+def culprits(ranks: Ranks) -> list[Process]:
+    """The ranks that failed of their own accord, the first to fail first."""
+    failed = [process for process in ranks.values() if process.state == "failed" and not lost_a_peer(process)]
+    # A launcher terminates the others once one has failed, and workers of a dead rank go with it.
+    own = [process for process in failed if process.end or process.exit_code not in (-signal.SIGTERM, None)]
+    if not own and any(map(lost_a_peer, ranks.values())):  # then that is what the launcher ended them for
+        return []
+    return sorted(own or failed, key=lambda process: process.end.time if process.end else 0)
+
+
+def parent_failure(recording: Recording) -> list[Process]:
+    """The script or the command around the ranks, if it failed for a reason of its own."""
+    around = [process for process in (recording.parent, recording.main) if process]
+    failed = [process for process in around if process.state == "failed"]
+    if not failed or (recording.ranks and failed[0].error.startswith(RELAYED)):
+        return []
+    if recording.info.command and not failed[0].site_of_last(End):
+        # The command only passes on a status. The traceback is with one of the Pythons that it ran.
+        raised = [p for p in recording.processes if p.state == "failed" and p.site_of_last(End)]
+        failed = raised + failed
+    return failed[:1]
+
+
+def left_without_result(recording: Recording) -> list[Process]:
+    """A script may exit with status 0, but a function has to return."""
+    if not recording.info.function:
+        return []
+    finished = [process for process in recording.ranks.values() if process.state == "finished"]
+    return [process for process in finished if process.end and process.end.how != "returned"]
+
+
+def cause_of(process: Process) -> str:
+    """What happened, to follow the rank's name."""
+    end, code = process.end, process.exit_code
+    if end and end.how == "raised":
+        return "raised " + end.error.strip().splitlines()[0][:LONGEST_ERROR]
+    if end:
+        return f"exited with status {end.code}: {end.error}".removesuffix(": ")
+    if code is None:
+        return "ended without a trace"
+    if code >= 0:
+        return f"exited with status {code}"
+    if -code in set(signal.Signals):
+        return f"was killed by {signal.Signals(-code).name}"
+    return f"was killed by signal {-code}"
+
+
+def stack_of(process: Process) -> Site:
+    stack = process.last(Stack)
+    return tuple(Frame(*frame) for frame in stack.frames) if stack else ()
+
+
+def ranks_of(processes: list[Process]) -> list[int]:
+    return sorted(process.rank for process in processes if process.rank is not None)

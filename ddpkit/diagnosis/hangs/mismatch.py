@@ -1,0 +1,242 @@
+"""collective-mismatch: a proven fault, put in the user's terms."""
+
+from collections.abc import Callable
+
+from ...records.calls import Call, Site
+from ...records.events import End, Leave
+from ...records.finding import Finding, count, few, name_ranks
+from ..passes import where
+from . import forgotten_group, parting
+from .matching import POINT_TO_POINT, Fault, signature
+from .waiting import Waiting
+
+MOST_STATES = 3
+DOING = {
+    "gradients": "averaging gradients in backward()",
+    "forward": "syncing in the DDP wrapper's forward",
+    "setup": "wrapping the model in DDP",
+    "join": "in Join",
+}
+# field of a call -> its name, how to show it, and the fix
+DIFFERENCES: dict[str, tuple[str, Callable[[Call], str], str]] = {
+    "ranks": (
+        "members",
+        lambda call: str(list(call.ranks)),
+        "every rank must call new_group for every group, in one order, even for groups it is not in",
+    ),
+    "root": ("roots", lambda call: f"root {call.root}", "name the same source or destination on every rank"),
+    "reduce": ("reduce ops", lambda call: call.reduce, "pass the same op on every rank"),
+    "dtype": ("dtypes", lambda call: call.dtype, "convert the tensor to one dtype on every rank"),
+    "sizes": (
+        "sizes",
+        lambda call: "shape " + ", ".join(str(list(shape)) for shape in call.shapes[:3]),
+        "exchange the sizes first and pad to the largest, or use the call's _object form",
+    ),
+    "sends": (
+        "splits",
+        lambda call: f"sends of {list(call.sends)} and room for {list(call.receives)}",
+        "each rank's output splits must equal what the others send it; exchange the sizes first",
+    ),
+}
+
+
+def doing(call: Call) -> str:
+    """What a rank is at, to follow "is"."""
+    return DOING.get(call.origin) or f"in {call_name(call)}"
+
+
+def call_name(call: Call) -> str:
+    if call.op in POINT_TO_POINT:
+        peer = "any rank" if call.peer is None else f"rank {call.peer}"
+        return f"{call.op} {'to' if call.op == 'send' else 'from'} {peer}" + f" (tag {call.tag})" * bool(
+            call.tag
+        )
+    return call.api or call.op
+
+
+def find(waiting: Waiting, fault: Fault) -> Finding:
+    ranks = waiting.ranks
+    calls = {rank: ranks[rank].calls[place] for rank, place in fault.calls.items()}
+    first = min(calls)
+    finding = Finding("collective-mismatch", "error", "", sorted({*calls, *fault.absent}))
+    finding.step = ranks[first].step_of(fault.calls[first]) if any(p.steps for p in ranks.values()) else None
+    {"clash": _word_clash, "absence": _word_absence, "cycle": _word_cycle}[fault.kind](
+        finding, calls, fault, waiting
+    )
+
+    sites = {rank: call.site for rank, call in calls.items()}
+    for rank in filter(ranks.__contains__, fault.absent):
+        sites[rank] = ranks[rank].site_of_last(End) or ranks[rank].site_of_last(Leave)
+    locations = [at for rank, site in sites.items() for at in ranks[rank].locate(site)]
+    parted = forgotten_group.find(ranks, calls) or _parting(waiting, calls, fault)
+    if parted:
+        finding.notes.append(parted.note)
+        finding.help, finding.step = parted.help or finding.help, parted.step or finding.step
+        locations += parted.locations
+    callers = {rank: site[1:] for rank, site in sites.items() if not _is_entry(site[1:])}
+    finding.locations = few(locations + [at for r, site in callers.items() for at in ranks[r].locate(site)])
+
+    for error, who in _grouped({rank: call.handling for rank, call in calls.items() if call.handling}):
+        finding.notes.append(f"{name_ranks(who)} made this call while handling {error}")
+    if fault.position and not parted:
+        finding.notes.append(f"the ranks agreed on the {count(fault.position, 'collective')} before this one")
+    finding.help += " (lesson 02)"
+    return finding
+
+
+def _is_entry(callers: Site) -> bool:
+    """`main()` at the foot of a script tells nothing."""
+    return bool(callers) and callers[0].function == "<module>" and callers[0].source.endswith("()")
+
+
+def _parting(waiting: Waiting, calls: dict[int, Call], fault: Fault) -> parting.Parting | None:
+    """Follow two ranks in different states back to where they last agreed."""
+    in_ddp = [rank for rank, call in calls.items() if call.origin in ("gradients", "forward")]
+    one = (in_ddp or list(calls))[0]
+    others = [rank for rank, call in calls.items() if signature(call) != signature(calls[one])]
+    other = next((rank for rank in [*others, *fault.absent] if rank in waiting.ranks), None)
+    if other is None:
+        return None
+    found = parting.in_training(waiting.ranks[one], waiting.ranks[other]) if in_ddp else None
+    return found or parting.in_pairing(waiting.pairing, fault, one, other)
+
+
+def _activity(call: Call) -> str:
+    return f"waits in {call_name(call)}" if call.origin == "user" else f"is {doing(call)}"
+
+
+def _grouped(states: dict[int, str]) -> list[tuple[str, list[int]]]:
+    """Ranks in one state go together."""
+    groups: dict[str, list[int]] = {}
+    for rank, state in sorted(states.items()):
+        groups.setdefault(state, []).append(rank)
+    return list(groups.items())
+
+
+def _sentence(states: dict[int, str], joiner: str) -> str:
+    groups = _grouped(states)
+    parts = [
+        f"{name_ranks(who)} {_plural(state) if len(who) > 1 else state}"
+        for state, who in groups[:MOST_STATES]
+    ]
+    more = sum(len(who) for _, who in groups[MOST_STATES:])
+    return (joiner if len(parts) == 2 else "; ").join(parts) + (
+        f"; and {count(more, 'more rank')}" if more else ""
+    )
+
+
+def _plural(state: str) -> str:
+    verb, _, rest = state.partition(" ")
+    return {"is": "are", "has": "have", "was": "were", "waits": "wait"}.get(verb, verb) + " " + rest
+
+
+def _word_clash(finding: Finding, calls: dict[int, Call], fault: Fault, waiting: Waiting) -> None:
+    kinds = {("transfer" if call.op in POINT_TO_POINT else call.op, call.origin) for call in calls.values()}
+    if len(kinds) > 1:
+        finding.headline = _sentence({rank: _activity(call) for rank, call in calls.items()}, " while ")
+        finding.help = _everyone_must(list(calls.values()))
+        return
+    differing = (name for name in DIFFERENCES if len({getattr(call, name) for call in calls.values()}) > 1)
+    noun, show, finding.help = DIFFERENCES[next(differing, "sends")]
+    call = next(iter(calls.values()))
+    subject = "send and recv" if call.op in POINT_TO_POINT else call.api or call.op
+    values = _sentence({rank: f"has {show(call)}" for rank, call in calls.items()}, ", ")
+    finding.headline = f"the ranks call {subject} with different {noun}: {values}"
+    if call.origin != "user":
+        finding.headline = f"the ranks are {doing(call)} with different {noun}: {values}"
+        finding.help = "build the same model on every rank, and use the same parts of it"
+    elif len({call.site[:1] for call in calls.values()}) > 1 and call.op not in (
+        *POINT_TO_POINT,
+        "new_group",
+    ):
+        finding.help = (
+            "if these lines are not meant to pair up, one of them runs on some ranks only; if so, "
+            f"{finding.help}"
+        )
+
+
+def _everyone_must(calls: list[Call]) -> str:
+    """The call that a minority makes, or that is not a barrier, is the likely stray."""
+    own = sorted((call for call in calls if call.origin == "user"), key=lambda call: call.op == "barrier")
+    if not own:
+        return "every rank must run the same forward and backward passes through the DDP wrapper"
+    if own[0].op == "new_group":
+        return DIFFERENCES["ranks"][2]
+    receivers = ", the receivers too" if own[0].op in ("broadcast", "scatter") else ""
+    return (
+        f"every rank must call {call_name(own[0])}{receivers}; "
+        "move it out of any branch that only some ranks take"
+    )
+
+
+def _word_absence(finding: Finding, calls: dict[int, Call], fault: Fault, waiting: Waiting) -> None:
+    waits = {rank: _activity(call) for rank, call in calls.items()}
+    gone = {rank: _departure(waiting, rank) for rank in fault.absent}
+    finding.headline = f"{_sentence(waits, ' while ')}, but {_sentence(gone, ' and ')}"
+    call = next(iter(calls.values()))
+    if any(rank not in waiting.ranks for rank in fault.absent):
+        finding.help = "pass the number of ranks that are really started as world_size"
+    elif call.op in POINT_TO_POINT:
+        finding.help = "every send needs one recv on its destination, with the same tag and group"
+    elif call.origin != "user" or any(state.startswith("exited") for state in gone.values()):
+        finding.help = "ranks must stop together: all_reduce the decision, then let every rank act on it"
+    else:
+        finding.help = _everyone_must(list(calls.values()))
+
+
+def _departure(waiting: Waiting, rank: int) -> str:
+    if rank not in waiting.ranks:
+        return "was never started"
+    process = waiting.ranks[rank]
+    after = f" after {count(process.steps, 'step')}" if process.steps else " without it"
+    if process.state != "finished":
+        return f"destroyed the process group{after}"
+    return ("exited" if process.end.how == "exited" else "finished") + after
+
+
+def _word_cycle(finding: Finding, calls: dict[int, Call], fault: Fault, waiting: Waiting) -> None:
+    def state(call: Call) -> str:
+        several = len({other.group.key for other in calls.values() if other.op == call.op}) > 1
+        named = f" on group {call.group.name.partition('/')[2]} ({name_ranks(call.group.members)})"
+        return _activity(call) + named * (several and call.op != "init_process_group")
+
+    ops = {call.op for call in calls.values()}
+    ring = len(ops) == 1 and ops <= set(POINT_TO_POINT)
+    states = {rank: f"waits in {call.op}" if ring else state(call) for rank, call in calls.items()}
+    finding.headline = "the ranks wait for each other: " + _sentence(states, " while ")
+    path = [min(calls)]
+    while path.count(path[-1]) == 1:
+        path.append(next(other for other in waiting.waits[path[-1]].needs if other in calls))
+    loop = [f"rank {rank}" for rank in path[path.index(path[-1]) :]]
+    shown = loop if len(loop) <= 6 else [*loop[:3], "...", *loop[-2:]]
+    finding.notes.append(f"{shown[0]} waits for " + ", which waits for ".join(shown[1:]))
+    if ring:
+        finding.help = (
+            "post both sides before waiting (batch_isend_irecv), "
+            "or let even ranks send first and odd ranks receive first"
+        )
+    elif ops & set(POINT_TO_POINT):
+        finding.help = (
+            "every send needs its recv, with the same peer, tag and group, "
+            "before either rank blocks elsewhere"
+        )
+    elif "init_process_group" in ops:
+        finding.help = "give every process its own rank and the same world_size"
+    elif "new_group" in ops:
+        finding.help = DIFFERENCES["ranks"][2]
+    else:
+        finding.help = "make calls on different groups in the same order on every rank"
+
+
+def who_waits(waiting: Waiting) -> list[str]:
+    """For a job that may be healthy: who is held up, where, and by whom."""
+    states = {}
+    for rank, wait in waiting.waits.items():
+        call = waiting.pairing.call(rank, wait.place)
+        states[rank] = (
+            f"waits for {name_ranks(wait.needs)}, {doing(call)}"
+            + f", at {where(call.site)}" * bool(call.site)
+        )
+    return [
+        f"{name_ranks(who)} {_plural(state) if len(who) > 1 else state}" for state, who in _grouped(states)
+    ]

@@ -1,0 +1,91 @@
+"""rank-failed: a rank raised, was killed or exited with an error."""
+
+from ...records.events import End
+from ...records.finding import Finding, count, name_ranks
+from ...records.kinds import NOT_CHECKED, RANK_FAILED
+from ...records.outcomes import Failed, Outcome, Passed, Skipped
+from ...records.process import Process
+from ...records.recording import Ranks
+from ..observed import Observed
+from ..wholeness import missing_ranks, unfinished_ranks
+from .failures import cause_of, lost_a_peer, ranks_of, stack_of
+
+MOST_OTHER_FAILURES = 4
+LAST_LINES = 3
+NEEDS_TORCHRUN = "this script expects torchrun: pass --nproc-per-node N"
+# words in the error -> the fix
+ADVICE = {
+    "OutOfMemoryError": "lower the batch size, or give each rank a GPU of its own",
+    "Expected to have finished reduction": "an earlier backward() left parameters without a gradient, or was "
+    "skipped; pass find_unused_parameters=True to DDP, or use every parameter",
+    "environment variable RANK expected": NEEDS_TORCHRUN,
+    "KeyError: 'RANK'": NEEDS_TORCHRUN,
+    "KeyError: 'LOCAL_RANK'": NEEDS_TORCHRUN,
+    "default process group twice": "launch has called init_process_group; pass init=False to do it yourself",
+    "not have a deterministic implementation": "ddpkit.ops has replacements for the common ops (lesson 05)",
+    "SIGKILL": "nothing in the job asked for this; the usual sender is the kernel, when memory runs out",
+    "SIGSEGV": "this is a fault in native code, called from the line above",
+}
+
+
+def detect(run: Observed) -> Outcome:
+    recording, fatal = run.recording, run.standing.fatal
+    if fatal and RANK_FAILED.includes(fatal):
+        return Failed([fatal])
+    if fatal and NOT_CHECKED.includes(fatal):
+        return Skipped("the rehearsal could not go on", [fatal])
+    # With no culprit among whole records, a lost connection is all that there is to report.
+    lost = [process for process in recording.ranks.values() if process.state == "failed"]
+    is_unexplained = not fatal and recording.info.outcome not in ("timed-out", "interrupted")
+    if lost and is_unexplained and not missing_ranks(recording) and not unfinished_ranks(recording):
+        return Failed([describe(lost, recording.ranks)])
+    return Passed(count(recording.world_size, "rank"))
+
+
+def describe(failed: list[Process], ranks: Ranks) -> Finding:
+    """`failed` begins with the process that failed first."""
+    first = failed[0]
+    alike = [process for process in failed if cause_of(process) == cause_of(first)]
+    if first.end and first.end.unmappable:
+        return NOT_CHECKED.finding(
+            f"the rehearsal on the CPU stopped at {first.end.unmappable}, which only a GPU can run",
+            ranks=ranks_of(alike),
+            locations=first.locate(first.end.site),
+            notes=[first.error],
+            help="this is no fault of the script; check it on a GPU, without --on-cpu",
+        )
+    finding = RANK_FAILED.finding(_headline(alike), ranks=ranks_of(alike), help=_advice(alike, ranks))
+    if first.steps:
+        finding.step = first.steps + 1
+    for process in alike:
+        finding.locations += process.locate(process.site_of_last(End) or stack_of(process), depth=2)
+    if first.end and first.end.traceback:
+        finding.notes.append("traceback, outermost call first:\n" + first.end.traceback)
+    elif not first.end and (last_lines := first.output.tail(LAST_LINES)):
+        finding.notes.append("its last output:\n" + "\n".join(last_lines))
+    others = [process for process in failed if process not in alike]
+    finding.notes += [f"rank {process.rank} {cause_of(process)}" for process in others[:MOST_OTHER_FAILURES]]
+    if lost := [rank for rank, process in ranks.items() if lost_a_peer(process) and process not in failed]:
+        finding.notes.append(f"{name_ranks(lost)} then lost the connection, which is only a consequence")
+    return finding
+
+
+def _headline(alike: list[Process]) -> str:
+    numbers, cause = ranks_of(alike), cause_of(alike[0])
+    if len(numbers) > 1 and cause.startswith("was "):
+        cause = cause.replace("was", "were", 1)
+    return f"{name_ranks(numbers) if numbers else 'the script'} {cause}"
+
+
+def _advice(alike: list[Process], ranks: Ranks) -> str:
+    first = alike[0]
+    if first.end and first.end.wants_cuda:
+        return "this script needs CUDA; rehearse it on the CPU with `ddpkit check --on-cpu`"
+    for sign, advice in ADVICE.items():
+        if sign in first.error or sign in cause_of(first):
+            return advice
+    if first.rank is None or len(ranks) == 1:
+        return "mend this as you would in any script"
+    if len(alike) == len(ranks):
+        return "every rank failed in the same way, so mend this as you would in a single process"
+    return "mend this first; the others only waited for it"

@@ -1,0 +1,64 @@
+"""Can this job still finish? The supervisor asks while it runs, and stops it once the answer is no."""
+
+from ...records.events import Claim
+from ...records.finding import Finding
+from ...records.kinds import COLLECTIVE_MISMATCH
+from ...records.recording import Ranks, Recording, world_size_of
+from ..observed import Standing
+from . import failures, mismatch, rank_failed
+from .matching import Pairing
+from .waiting import Waiting
+
+
+def standing(recording: Recording) -> Standing:
+    result = Standing()
+    for ranks in recording.rounds:
+        waiting = Waiting(Pairing(ranks), _never_started(recording, ranks))
+        result = Standing(_fatal(ranks, waiting), mismatch.who_waits(waiting), set(waiting.waits))
+        if result.fatal:
+            return result
+    if failed := failures.parent_failure(recording) or failures.left_without_result(recording):
+        result.fatal = rank_failed.describe(failed, recording.ranks)
+    return result
+
+
+def _never_started(recording: Recording, ranks: Ranks) -> frozenset[int]:
+    """Ranks that the job expects beyond those that we started. If it starts its own, we cannot tell."""
+    started = recording.info.world_size
+    return frozenset(range(started, world_size_of(ranks))) if started else frozenset()
+
+
+def _fatal(ranks: Ranks, waiting: Waiting) -> Finding | None:
+    failed = failures.culprits(ranks)
+    # Calls that clash come first, since Gloo aborts on some of them.
+    if clash := waiting.pairing.first_clash():
+        finding = mismatch.describe(waiting, clash)
+        if failed:
+            finding.notes.append(f"rank {failed[0].rank} then {failures.cause_of(failed[0])}")
+        return finding
+    # A failure explains the waits that follow it, unless it is only the timeout of such a wait.
+    own = [p for p in failed if p.rank not in waiting.waits or not failures.hit_group_timeout(p)]
+    if own:
+        return rank_failed.describe(own, ranks)
+    if fault := waiting.absence() or waiting.cycle():
+        return mismatch.describe(waiting, fault)
+    if failed:
+        return rank_failed.describe(failed, ranks)
+    return _double_claim(ranks)
+
+
+def _double_claim(ranks: Ranks) -> Finding | None:
+    claimants: dict[int, list[int]] = {}
+    for place, process in ranks.items():
+        if claim := process.last(Claim):
+            claimants.setdefault(claim.rank, []).append(place)
+    for claimed, places in claimants.items():
+        if len(places) > 1:
+            processes = [ranks[place] for place in places]
+            return COLLECTIVE_MISMATCH.finding(
+                f"{len(places)} processes call init_process_group as rank {claimed}",
+                ranks=places,
+                locations=[at for process in processes for at in process.locate(process.site_of_last(Claim))],
+                help="give every process its own rank (lesson 02)",
+            )
+    return None

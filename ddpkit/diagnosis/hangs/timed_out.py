@@ -1,0 +1,46 @@
+"""timed-out: the job was stopped with no cause proved, and this is where each rank stood."""
+
+from ...records.calls import Site
+from ...records.events import Stack
+from ...records.finding import name_ranks
+from ...records.kinds import TIMED_OUT
+from ...records.outcomes import Failed, Outcome, Passed
+from ...records.process import Process
+from ..observed import Observed
+from .failures import ranks_of, stack_of
+
+MOST_WAITS = 4
+LOOK_AT_THE_SLOWEST = "a slow rank is not a fault: see what the rank that others wait for is doing"
+
+
+def detect(run: Observed) -> Outcome:
+    recording, info = run.recording, run.recording.info
+    if run.standing.fatal or info.outcome not in ("timed-out", "interrupted"):
+        return Passed("the job was not cut short")
+    if info.outcome == "interrupted":
+        finding = TIMED_OUT.finding("the job was interrupted, and no cause was proved")
+        finding.help = LOOK_AT_THE_SLOWEST
+    else:
+        finding = TIMED_OUT.finding(f"the job passed its {info.timeout:g} s limit, and no cause was proved")
+        finding.help = f"{LOOK_AT_THE_SLOWEST}, or allow more time"
+    finding.notes = run.standing.waits[:MOST_WAITS]
+
+    watched = list(recording.ranks.values()) or recording.processes[:1]
+    busy = [process for process in watched if process.state not in ("finished", "step-limit")]
+    by_stack: dict[Site, list[Process]] = {}
+    for process in busy:
+        by_stack.setdefault(stack_of(process), []).append(process)
+        finding.locations += process.locate(stack_of(process))
+    finding.ranks = ranks_of(busy)
+    finding.notes += map(_shown_stack, by_stack.values())
+    return Failed([finding])
+
+
+def _shown_stack(alike: list[Process]) -> str:
+    outermost_first = reversed(stack_of(alike[0]))
+    lines = [f"{f.file}, line {f.line}, in {f.function}: {f.source}" for f in outermost_first]
+    stack = alike[0].last(Stack)
+    if stack and stack.inside:
+        lines.append(f"then inside {stack.inside}")
+    who = name_ranks(ranks_of(alike)) if ranks_of(alike) else "the script"
+    return f"stack of {who}:\n" + "\n".join(lines or ["(it gave none)"])

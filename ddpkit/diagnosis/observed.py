@@ -1,0 +1,28 @@
+"""What a detector is given."""
+
+from dataclasses import dataclass, field
+
+from ..records.finding import Finding
+from ..records.recording import Recording
+
+
+@dataclass
+class Standing:
+    """Whether a job can still finish. hangs/standing.py works it out, also while the job runs."""
+
+    fatal: Finding | None = None
+    waits: list[str] = field(default_factory=list)  # who waits for whom, in words
+    waiting_ranks: set[int] = field(default_factory=set)
+
+
+@dataclass
+class Observed:
+    """One run."""
+
+    recording: Recording
+    standing: Standing
+
+    @property
+    def broke_down(self) -> bool:
+        fatal = self.standing.fatal
+        return fatal is not None and fatal.severity == "error"

@@ -1,0 +1,1 @@
+"""Do two runs agree, and if not, why not?"""

@@ -1,0 +1,101 @@
+"""The op at which two runs part, even when one of them runs ops that the other does not."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from difflib import SequenceMatcher
+from typing import NamedTuple
+
+from ...records.events import Event, Op, OpRuns
+from ...records.process import Process
+from ...records.recording import Recording
+from .differences import rank_pairs
+
+FROM_PYTHON = "lift_fresh"  # how torch.tensor and torch.from_numpy bring values in
+
+
+class Ran(NamedTuple):
+    op: Event
+    inputs: str
+    outputs: str
+
+
+@dataclass
+class DifferingOp:
+    process: Process
+    op: Event
+    step: int
+    same_inputs: bool
+
+    @property
+    def is_source(self) -> bool:
+        """Whether the difference entered here, and did not merely pass through."""
+        return self.same_inputs or self.op.name == FROM_PYTHON
+
+    @property
+    def is_nondeterministic(self) -> bool:
+        return self.same_inputs and not self.op.random
+
+
+def ops_by_step(process: Process) -> dict[int, list[Ran]]:
+    described = {op.id: op for op in process.all(Op)}
+    steps: dict[int, list[Ran]] = defaultdict(list)
+    for event in process.all(OpRuns):
+        steps[event.step] += [
+            Ran(described[number], inputs, outputs) for number, inputs, outputs in event.rows
+        ]
+    return steps
+
+
+def first_differing_op(a: Recording, b: Recording, finished_steps: int) -> DifferingOp | None:
+    """Look in the step where the runs were seen to part, then before it. Any rank may be the source."""
+    pairs = [(x, ops_by_step(x), ops_by_step(y)) for _, x, y in rank_pairs(a, b)]
+    passing = None
+    for step in [finished_steps, *range(finished_steps)]:
+        placed = [
+            (place, DifferingOp(process, x.op, step + 1, x.inputs == y.inputs))
+            for process, ours, theirs in pairs
+            for place, (x, y) in enumerate(_aligned(ours[step], theirs[step]))
+            if x.outputs != y.outputs
+        ]
+        found = [op for _, op in sorted(placed, key=lambda pair: pair[0])]
+        if source := next((op for op in found if op.is_source), None):
+            return source
+        passing = passing or next(iter(found), None)
+    return passing
+
+
+def extra_random_ops(a: Recording, b: Recording) -> Iterator[tuple[Process, Event]]:
+    """Ops that draw in one run and are absent from the other, which shifts every later draw."""
+    for _, x, y in rank_pairs(a, b):
+        for ours, theirs in ((x, y), (y, x)):
+            known = {(op.name, _source(op)) for op in theirs.all(Op)}
+            yield from (
+                (ours, op)
+                for op in ours.all(Op)
+                if known and op.random and (op.name, _source(op)) not in known
+            )
+
+
+def _source(op: Event) -> str:
+    return str(op.site[0].source) if op.site else ""
+
+
+def _aligned(ours: list[Ran], theirs: list[Ran]) -> Iterator[tuple[Ran, Ran]]:
+    """Ops pair up by what they are and the text of their line; then the rest by what they are alone."""
+
+    def match(a: list[Ran], b: list[Ran], by_line: bool) -> Iterator[tuple[Ran, Ran]]:
+        keys = [
+            [(r.op.name, r.op.backward, r.op.module, by_line and _source(r.op)) for r in side]
+            for side in (a, b)
+        ]
+        if keys[0] == keys[1]:
+            yield from zip(a, b)
+            return
+        for verb, i, j, k, m in SequenceMatcher(None, keys[0], keys[1], autojunk=False).get_opcodes():
+            if verb == "equal":
+                yield from zip(a[i:j], b[k:m])
+            elif verb == "replace" and by_line:
+                yield from match(a[i:j], b[k:m], False)
+
+    return match(ours, theirs, True)

@@ -1,0 +1,1 @@
+"""Do the replicas hold the same weights?"""

@@ -1,0 +1,199 @@
+"""Why replicas parted at a step: the weights going in, the gradients, or the update."""
+
+from dataclasses import dataclass, field
+
+from ...records.calls import Site
+from ...records.events import Backward, Event, Forward, GradCall, Load, Model, Step
+from ...records.finding import Location, name_ranks
+from ...records.process import Process
+from ...records.recording import Ranks
+from ..passes import Pass, passes_of, where
+from .lining_up import Replicas, Steps
+
+ONLY_THE_UPDATE = "the weights going in and the gradients were identical"
+
+
+@dataclass
+class Cause:
+    text: str
+    help: str
+    sites: list[Site]
+    note: str = ""
+    locations: list[Location] = field(default_factory=list)  # that only some ranks passed
+    comes_first: bool = False  # it can make other parameters drift in the same step
+
+
+def lone_step(steps: Steps, members: list[int]) -> Cause:
+    idle = set(members) - set(steps)
+    return Cause(
+        f"only {name_ranks(steps)} took this optimizer step, and {name_ranks(idle)} did not",
+        "step on all ranks or on none: all_reduce whatever decides it",
+        sites=[],
+    )
+
+
+def cause_at(replicas: Replicas, steps: Steps, ranks: Ranks) -> Cause:
+    process, step = ranks[min(steps)], steps[min(steps)]
+    differ_before = replicas.differing(steps, "before")
+    if replicas.by_hand and not differ_before:
+        return _by_hand_cause(replicas, process, step, replicas.differing(steps, "after"))
+    grads = replicas.differing(steps, "grads")
+    # Parameters that DDP never saw may well differ from the start, and for that same reason.
+    if grads and not replicas.managed and (step.step == 0 or not differ_before):
+        return Cause(
+            "the optimizer holds parameters that DDP does not manage, so nothing averages their gradients",
+            "wrap the module that owns them in DDP, "
+            "and finish building and unfreezing a model before wrapping it",
+            [replicas.optimizer.site, process.site_of_last(Model), _leading_to(step, Backward, process)],
+            comes_first=True,
+        )
+    if differ_before:
+        return _weights_cause(steps, ranks)
+    if grads:
+        return _gradient_cause(process, step, replicas.parameter(grads[0]).model)
+    return _update_cause(replicas, steps)
+
+
+def _leading_to(step: Step, kind: type[Event], process: Process) -> Site:
+    """The site of the last such event since the step before this one."""
+    events = [event for event in process.all(kind) if event.step == step.step]
+    return events[-1].site if events else ()
+
+
+def _by_hand_cause(replicas: Replicas, process: Process, step: Step, differing: list[int]) -> Cause:
+    backward, grad = _leading_to(step, Backward, process), _leading_to(step, GradCall, process)
+    began = process.all(Step)[step.step - 1].at if step.step else 0
+    reductions = [call for call in process.calls[began : step.at] if call.op.startswith("all_reduce")]
+    averaging = "all_reduce each gradient and divide it by the world size before the update"
+    if sum(sum(call.sizes) for call in reductions) >= replicas.elements(replicas.indices):
+        return Cause(
+            "the gradients were all-reduced, but the update written by hand gave different weights",
+            "update from the averaged gradients, with the same step size on every rank and no local noise",
+            [grad, backward],
+        )
+    if grad and not backward:
+        return Cause(
+            "the weights are updated by hand from torch.autograd.grad, whose gradients DDP never averages",
+            f"call backward() through a DDP wrapper, or {averaging}",
+            [grad, _leading_to(step, Forward, process)],
+        )
+    if backward and replicas.managed and differing:
+        return _gradient_cause(process, step, replicas.parameter(differing[0]).model)
+    return Cause("the weights are updated by hand, and nothing averages the update", averaging, [backward])
+
+
+def _weights_cause(steps: Steps, ranks: Ranks) -> Cause:
+    cause = Cause(
+        "the weights were changed between steps, and not alike on all ranks",
+        "load, clamp or reinitialise weights on every rank alike, or broadcast them afterwards",
+        sites=[],
+        note="they already differed when optimizer.step() began",
+    )
+    for rank, step in steps.items():
+        cause.locations += ranks[rank].locate(_leading_to(step, Load, ranks[rank]))
+    if not cause.locations:
+        cause.note += "; a forward pass can write to them too, as Embedding(max_norm=...) does"
+    if steps[min(steps)].step == 0:
+        wrapped = ranks[min(steps)].site_of_last(Model)
+        cause.sites = [wrapped]
+        cause.text = "the weights differ from the start"
+        if wrapped:
+            cause.text = "the weights were changed after DDP made them equal"
+    return cause
+
+
+def _passes_leading_to(step: Step, process: Process) -> list[Pass]:
+    """Since this optimizer's previous step."""
+    earlier = [other for other in process.all(Step)[: step.step] if other.optimizer == step.optimizer]
+    began = earlier[-1].order if earlier else 0
+    return [one for one in passes_of(process) if began < one.event.order < step.order]
+
+
+def _gradient_cause(process: Process, step: Step, model: object) -> Cause:
+    passes = _passes_leading_to(step, process)
+    backwards = [one for one in passes if one.is_backward]
+    if not backwards:
+        return Cause(
+            "the gradients differ, and no backward() ran in this step to average them",
+            "DDP averages only what backward() computes; all_reduce gradients that you set",
+            [_leading_to(step, GradCall, process)],
+        )
+    last = backwards[-1]
+    forward = None  # the wrapper's last, before that backward pass
+    for one in passes[: passes.index(last)]:
+        if isinstance(one.event, Forward) and one.event.model == model and one.builds_a_graph:
+            forward = one
+    if forward and not forward.syncs:
+        return Cause(
+            "no_sync() covered the last backward() before the step, so its gradients were never averaged",
+            "run the last forward and backward pass of each accumulation window outside no_sync()",
+            [forward.site, last.site],
+        )
+    was_used_up = forward and any(forward.event.order < one.event.order for one in backwards[:-1])
+    if forward is None or (was_used_up and not last.elements):
+        return Cause(
+            "the forward pass went around the DDP wrapper, so backward() averaged no gradients",
+            "call the wrapper that DDP returns, "
+            "and move whatever you call on the inner model into its forward()",
+            [last.around or process.site_of_last(Model), last.site],
+            "only the wrapper's forward arms the all-reduce in the backward pass that follows",
+        )
+    expected = sum(wrapped.elements for wrapped in process.all(Model) if wrapped.id == model)
+    if last.elements < expected:
+        return Cause(
+            "backward() left some parameters without a gradient, so DDP never finished averaging",
+            "pass find_unused_parameters=True to DDP, or use every parameter",
+            [forward.site, last.site],
+            f"{last.elements:,} of {expected:,} gradient elements were all-reduced",
+        )
+    return Cause(
+        "the gradients were averaged, then changed differently on each rank before the step",
+        "make what you do to .grad between these lines the same on every rank: no local loss, no local noise",
+        [last.site],
+        f"backward() at {where(last.site)} all-reduced every gradient",
+    )
+
+
+def _update_cause(replicas: Replicas, steps: Steps) -> Cause:
+    for rank in steps:
+        if cause := _setting_cause(replicas, steps, rank):
+            return cause
+    if len({step.state for step in steps.values()}) > 1:
+        return Cause(
+            "the optimizer's state, such as its momentum, differs between the ranks",
+            "load or reset the optimizer's state on every rank",
+            [replicas.optimizer.site],
+            ONLY_THE_UPDATE,
+        )
+    return Cause(
+        "the same update gave different weights, for a reason that was not found",
+        "look for random draws or rank-dependent values inside optimizer.step()",
+        [replicas.optimizer.site],
+        f"ruled out: {ONLY_THE_UPDATE}, and so were the optimizer's settings and a sample of its state",
+    )
+
+
+def _setting_cause(replicas: Replicas, steps: Steps, rank: int) -> Cause | None:
+    """A setting in which `rank` differs from the lowest rank."""
+    first, other = steps[min(steps)], steps[rank]
+    for ours, theirs in zip(first.settings, other.settings):
+        for name in ours | theirs:
+            if ours.get(name) == theirs.get(name):
+                continue
+            our_value, their_value = told_apart(ours.get(name), theirs.get(name))
+            setting = "learning rate" if name == "lr" else name
+            text = f"the optimizer's {setting} is {our_value} on rank {min(steps)}"
+            text += f" and {their_value} on rank {rank}"
+            scheduler = first.scheduler or other.scheduler
+            if scheduler and first.step:
+                advice = "step the scheduler on every rank, with a value that has been all_reduced"
+                return Cause(text, advice, [scheduler], ONLY_THE_UPDATE)
+            advice = "set it from values that are the same on every rank"
+            return Cause(text, advice, [replicas.optimizer.site], ONLY_THE_UPDATE)
+    return None
+
+
+def told_apart(a: object, b: object) -> tuple[str, str]:
+    """Short forms of two settings, unless those look the same."""
+    short_a, short_b = (f"{value:.6g}" if isinstance(value, float) else str(value) for value in (a, b))
+    return (short_a, short_b) if short_a != short_b else (str(a), str(b))

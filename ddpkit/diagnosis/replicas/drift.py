@@ -1,0 +1,140 @@
+"""replica-drift: ranks that should hold the same weights do not.
+
+Each step leaves three fingerprints of every parameter: the weights going in, the gradient, and the weights
+coming out. The first that differs between ranks tells the cause.
+
+    step 3      before   grads   after
+    rank 0      a1f0     77c2    09be
+    rank 1      a1f0     e513    d4a8      the gradients were not averaged
+
+lining_up.py pairs the ranks' steps, intent.py sets aside what was never meant to be equal, history.py finds
+where the rest parted, and causes.py says why.
+"""
+
+from dataclasses import dataclass
+
+from ...records.events import Backward, Model, Optimizer
+from ...records.finding import Finding, count, few, listed
+from ...records.kinds import NOT_CHECKED, REPLICA_DRIFT
+from ...records.outcomes import Failed, Outcome, Passed, Skipped
+from ...records.recording import Ranks
+from ..observed import Observed
+from ..passes import where, with_caller
+from ..wholeness import why_ranks_cannot_be_compared
+from .causes import Cause, cause_at, lone_step
+from .history import History
+from .intent import why_not_replicas
+from .lining_up import Replicas, Steps, line_up, step_number
+
+NOT_JUDGED = "replica drift was not judged"
+
+
+@dataclass
+class Drift:
+    replicas: Replicas
+    steps: Steps  # at which they parted
+    parameters: list[int]
+    cause: Cause
+
+
+def detect(run: Observed) -> Outcome:
+    recording = run.recording
+    if run.broke_down:  # ranks that are stuck at different steps differ for that reason alone
+        return Skipped("a run did not finish")
+    errors: list[Finding] = []
+    doubts: list[str] = []
+    for ranks in recording.rounds:
+        drifts = _drifts_in(ranks, doubts)
+        if drifts:  # once one model has drifted, what it feeds may follow
+            first = min(drifts, key=lambda drift: (step_number(drift.steps), not drift.cause.comes_first))
+            errors.append(_finding(first, ranks))
+    trains = any(process.all(Model) and process.all(Backward) for process in recording.ranks.values())
+    if trains and not recording.steps and not run.standing.fatal:
+        doubts.append(f"{NOT_JUDGED}: no update of the weights was seen")
+
+    notes = [NOT_CHECKED.finding(doubt) for doubt in doubts]
+    if errors:
+        return Failed(errors + notes)
+    if reason := why_ranks_cannot_be_compared(recording):
+        return Skipped(reason, notes)
+    if not recording.steps:
+        return Skipped("no optimizer step was seen", notes)
+    if doubts:
+        return Skipped(doubts[0], notes)
+    return Passed(f"after each of {count(recording.steps, 'step')}")
+
+
+def differing_by_step(ranks: Ranks) -> dict[int, list[str]]:
+    """For each step that ranks share, the names of the parameters that differ after it."""
+    table: dict[int, list[str]] = {}
+    for replicas in line_up(ranks):
+        for steps in replicas.moments.values():
+            names = [replicas.parameter(index).name for index in replicas.differing(steps, "after")]
+            table.setdefault(step_number(steps), []).extend(names)
+    return dict(sorted(table.items()))
+
+
+def _drifts_in(ranks: Ranks, doubts: list[str]) -> list[Drift]:
+    """What could not be judged is added to `doubts`."""
+    drifts = []
+    for replicas in line_up(ranks):
+        if len(ranks.keys() & replicas.members) < 2 or not replicas.moments:
+            continue
+        if reason := why_not_replicas(replicas, ranks):
+            doubts.append(_doubt(replicas, reason))
+            continue
+        history = History(replicas, ranks)
+        if drift := _drift_in(history, replicas, ranks):
+            drifts.append(drift)
+        elif history.longest_mended:
+            apart = count(history.longest_mended, "step")
+            reason = f"the replicas differ for up to {apart} at a time, then are made equal again"
+            doubts.append(_doubt(replicas, reason))
+    if sharded := _sharded_names(ranks):
+        shards = count(len(sharded), "parameter")
+        doubts.append(f"{NOT_JUDGED} for {shards} sharded on purpose (FSDP, DTensor or ignored by DDP)")
+    return drifts
+
+
+def _drift_in(history: History, replicas: Replicas, ranks: Ranks) -> Drift | None:
+    separation = history.lasting_separation
+    if separation and separation.lone_step:
+        steps = separation.lone_step.steps
+        return Drift(replicas, steps, separation.parameters, lone_step(steps, history.members))
+    if separation:
+        cause = cause_at(replicas, separation.first, ranks)
+        return Drift(replicas, separation.first, separation.parameters, cause)
+    if lone := history.unanswered_lone_step:
+        return Drift(replicas, lone.steps, replicas.indices, lone_step(lone.steps, history.members))
+    return None
+
+
+def _doubt(replicas: Replicas, reason: str) -> str:
+    subject = "the updates by hand after" if replicas.by_hand else "the optimizer of"
+    return f"{NOT_JUDGED} for {subject} {where(replicas.optimizer.site)}: {reason}"
+
+
+def _sharded_names(ranks: Ranks) -> set[str]:
+    optimizers = next(iter(ranks.values())).all(Optimizer)
+    parameters = [parameter for optimizer in optimizers for parameter in optimizer.parameters]
+    return {parameter.name for parameter in parameters if parameter.model == "sharded"}
+
+
+def _finding(drift: Drift, ranks: Ranks) -> Finding:
+    replicas, cause = drift.replicas, drift.cause
+    locations = list(cause.locations)
+    for site in [*cause.sites, drift.steps[min(drift.steps)].site]:
+        for rank in drift.steps:
+            locations += ranks[rank].locate(with_caller(site), depth=2)
+    names = [replicas.parameter(index).name for index in drift.parameters]
+    notes = [f"{len(names)} of {count(len(replicas.optimizer.parameters), 'parameter')}: {listed(names)}"]
+    if cause.note:
+        notes.append(cause.note)
+    return REPLICA_DRIFT.finding(
+        f"the replicas differ from step {step_number(drift.steps)} on: {cause.text}",
+        ranks=[rank for rank in replicas.members if rank in ranks],
+        step=step_number(drift.steps),
+        locations=few(locations),
+        notes=notes,
+        help=f"{cause.help} (lesson 03)",
+    )

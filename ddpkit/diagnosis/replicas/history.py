@@ -1,0 +1,112 @@
+"""Following replicas from step to step: when they parted, and whether they were ever made equal again.
+
+    after step:   1      2      3       4      5      6
+    drift:        equal  equal  apart   apart  apart  apart     parted at 3, for good
+    local SGD:    apart  apart  apart | apart  apart  apart     averaged at the bar, so it is meant
+"""
+
+from bisect import bisect_left
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ...records.events import Step
+from ...records.process import Process
+from ...records.recording import Ranks
+from ..passes import uses_join
+from .lining_up import Moment, Replicas, Steps, calls_before, shared_calls
+
+
+class LoneStep(NamedTuple):
+    """A step that changed the weights, and that only some of the ranks took."""
+
+    moment: Moment
+    steps: Steps
+
+
+@dataclass
+class Separation:
+    """A stretch of steps after each of which the replicas differ."""
+
+    first: Steps
+    parameters: list[int]  # that differed after the first
+    lone_step: LoneStep | None  # just before it, if the weights already differed going in
+    length: int = 1
+
+
+class History:
+    def __init__(self, replicas: Replicas, ranks: Ranks) -> None:
+        self._replicas, self._ranks = replicas, ranks
+        self.members = [rank for rank in replicas.members if rank in ranks]
+        self._may_step_alone = uses_join(ranks[self.members[0]])
+        self._separation: Separation | None = None  # under way
+        self._lone_step: LoneStep | None = None  # since all ranks were last equal
+        self.longest_mended = 0  # steps of the longest separation that ended in averaging
+        for moment in sorted(replicas.moments):
+            self._note_lone_step(moment, replicas.moments[moment])
+            if len(replicas.moments[moment]) > 1:
+                self._compare(replicas.moments[moment])
+
+    @property
+    def lasting_separation(self) -> Separation | None:
+        """The last one, unless the job has mended one as long before."""
+        if self._separation and self._separation.length > self.longest_mended:
+            return self._separation
+        return None
+
+    @property
+    def unanswered_lone_step(self) -> LoneStep | None:
+        """A lone step that no shared step follows, and that the other ranks have surely gone past.
+
+        rank 0:  all_reduce  step  all_reduce
+        rank 1:  all_reduce        all_reduce      and nobody sends it rank 0's weights
+        """
+        lone = self._lone_step
+        if lone is None or not self._replicas.managed:
+            return None
+        others = [self._ranks[rank] for rank in self.members if rank not in lone.steps]
+        return lone if all(self._went_past(process, lone.moment) for process in others) else None
+
+    def _note_lone_step(self, moment: Moment, steps: Steps) -> None:
+        is_lone = len(steps) < len(self.members) and not self._may_step_alone
+        changed_weights = any(step.before != step.after for step in steps.values())
+        if is_lone and changed_weights and self._lone_step is None:
+            self._lone_step = LoneStep(moment, steps)
+
+    def _compare(self, steps: Steps) -> None:
+        differ_before = self._replicas.differing(steps, "before")
+        differ_after = self._replicas.differing(steps, "after")
+        were_equal_again = not (differ_before and differ_after)
+        if self._separation and were_equal_again and self._were_averaged(self._separation, steps):
+            self.longest_mended = max(self.longest_mended, self._separation.length + 1)
+            self._separation = None
+        if differ_after and self._separation:
+            self._separation.length += 1
+        elif differ_after:
+            self._separation = Separation(steps, differ_after, self._lone_step if differ_before else None)
+        elif len(steps) == len(self.members):
+            self._lone_step = None
+
+    def _were_averaged(self, separation: Separation, now: Steps) -> bool:
+        """Local SGD averages the weights. Reloading one rank's only hides that the others' work is lost."""
+        rank = min(now)
+        if rank not in separation.first:
+            return False
+        # By hand, a trial step can be undone.
+        origins = ("user", "gradients") if self._replicas.by_hand else ("user",)
+        calls = self._ranks[rank].calls[separation.first[rank].at : now[rank].at]
+        reductions = [call for call in calls if call.op.startswith("all_reduce") and call.origin in origins]
+        return sum(sum(call.sizes) for call in reductions) >= self._replicas.elements(separation.parameters)
+
+    def _went_past(self, process: Process, moment: Moment) -> bool:
+        if process.is_cut:
+            return False
+        places = shared_calls(process, self._replicas.members)
+        later = process.calls
+        if 0 < moment.collectives <= len(places):
+            later = process.calls[places[moment.collectives - 1] + 1 :]
+        receiving = ("broadcast", "recv", "all_gather")
+        if any(call.origin == "user" and call.op.startswith(receiving) for call in later):
+            return False  # it may have been sent the weights
+        if any(bisect_left(places, calls_before(step)) == moment.collectives for step in process.all(Step)):
+            return False
+        return process.state == "finished" or len(places) > moment.collectives

@@ -1,0 +1,55 @@
+"""Were these parameters meant to be replicas? Outside DDP nothing declares it, so the job's conduct must."""
+
+from ...records.calls import POINT_TO_POINT
+from ...records.events import Backward, GradCall, Model, Optimizer
+from ...records.process import Process
+from ...records.recording import Ranks
+from .lining_up import Replicas
+
+GATHERING_SHARDS = ("all_gather", "reduce_scatter", "all_to_all")
+
+
+def why_not_replicas(replicas: Replicas, ranks: Ranks) -> str:
+    """Why ranks may rightly differ in these parameters; empty if they should not."""
+    if replicas.by_hand and (reason := _unclear_by_hand(replicas, ranks)):
+        return reason
+    if replicas.managed:
+        return ""
+    first = next((steps for steps in replicas.in_order() if len(steps) > 1), None)
+    if first is None:
+        return "the ranks train different parameters, outside DDP"
+    if not replicas.differing(first, "after" if replicas.by_hand else "grads"):
+        return ""  # the job averages them itself
+
+    process = ranks[min(first)]
+    own_ops = {call.op for call in set(process.calls) if call.origin == "user" and not call.api}
+    never_equal = bool(replicas.differing(first, "before"))
+    if not process.all(Model):
+        if never_equal or own_ops.intersection(POINT_TO_POINT):
+            return "there is no DDP model, and each rank seems to train a part of its own"
+        return ""
+    if _is_made_anew(replicas.optimizer, process):
+        return "its parameters are outside DDP and made anew each time, as in an inner loop"
+    in_a_module = any(replicas.parameter(index).in_module for index in replicas.indices)
+    gathers_shards = any(op.startswith(GATHERING_SHARDS) for op in own_ops)
+    if never_equal and (gathers_shards or not in_a_module):
+        return "its parameters outside DDP never were equal, and seem to be each rank's own share"
+    return ""
+
+
+def _is_made_anew(optimizer: Optimizer, process: Process) -> bool:
+    from_its_line = [other for other in process.all(Optimizer) if other.site == optimizer.site]
+    return len(from_its_line) > 1 and all(parameter.model is None for parameter in optimizer.parameters)
+
+
+def _unclear_by_hand(replicas: Replicas, ranks: Ranks) -> str:
+    """With no optimizer, any change of the weights counts as a step, and some are rightly a rank's own."""
+    if not any(replicas.differing(steps, "after") for steps in replicas.moments.values()):
+        return ""
+    process = next(ranks[rank] for rank in replicas.members if rank in ranks)
+    if not replicas.managed and len(process.all(Optimizer)) > 1:
+        return "it updates one set of parameters after another, as in an inner loop"
+    has_gradients = process.all(Backward) or process.all(GradCall)
+    if not has_gradients and any(call.origin == "user" and call.sizes for call in set(process.calls)):
+        return "no gradient is computed, and each rank may be trying out weights of its own"
+    return ""

@@ -1,0 +1,127 @@
+"""Lining up the optimizer steps of ranks that should hold the same parameters.
+
+A rank's own count of steps will not do. If rank 1 skips a step, its third is rank 0's fourth. But all ranks
+make the same collectives, so a step is placed by how many of them came before it:
+
+    rank 0:  all_reduce  step  all_reduce  step  all_reduce  step
+    rank 1:  all_reduce  step  all_reduce        all_reduce  step
+    moment:              1                 2                 3
+"""
+
+import math
+from bisect import bisect_left
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+from ...records.calls import POINT_TO_POINT
+from ...records.events import BY_HAND, Model, Optimizer, Parameter, Step, split_hashes
+from ...records.process import Process
+from ...records.recording import Ranks
+
+Steps = dict[int, Step]  # by rank: the steps taken at one moment
+
+
+class Moment(NamedTuple):
+    collectives: int  # made so far
+    steps_since: int  # the last of them
+
+
+class Sharing(NamedTuple):
+    """Who should agree on a parameter, and whether DDP sees to that."""
+
+    members: tuple[int, ...]
+    managed: bool
+
+
+@dataclass
+class Replicas:
+    """The parameters of one optimizer that a set of ranks should agree on."""
+
+    members: tuple[int, ...]
+    optimizer: Optimizer
+    indices: list[int]  # into the optimizer's parameters
+    managed: bool  # by DDP
+    moments: dict[Moment, Steps] = field(default_factory=dict)
+
+    @property
+    def by_hand(self) -> bool:
+        return self.optimizer.type == BY_HAND
+
+    def differing(self, steps: Steps, what: Literal["before", "grads", "after"]) -> list[int]:
+        """The parameters whose `what` is not the same on all these ranks."""
+        versions = {getattr(step, what) for step in steps.values()}
+        if len(versions) < 2:
+            return []
+        columns = list(zip(*map(split_hashes, versions)))
+        return [index for index in self.indices if len(set(columns[index])) > 1]
+
+    def parameter(self, index: int) -> Parameter:
+        return self.optimizer.parameters[index]
+
+    def elements(self, indices: list[int]) -> int:
+        return sum(math.prod(self.parameter(index).shape) for index in indices)
+
+    def in_order(self) -> list[Steps]:
+        return [self.moments[moment] for moment in sorted(self.moments)]
+
+
+def step_number(steps: Steps) -> int:
+    """Counted from 1, by the rank that has taken the most."""
+    return max(step.step for step in steps.values()) + 1
+
+
+def calls_before(step: Step) -> int:
+    """A step by hand is noticed late, and not at one moment on all ranks, so its own pass places it."""
+    return step.at if step.began is None else step.began
+
+
+def line_up(ranks: Ranks) -> list[Replicas]:
+    found: dict[Any, Replicas] = {}
+    for rank, process in ranks.items():
+        for optimizer, replicas in _replicas_of(process, tuple(ranks), found):
+            shared = shared_calls(process, replicas.members)
+            steps_since: Counter[int] = Counter()
+            for step in process.all(Step):
+                # After the last step by hand, one rank may have loaded its best weights.
+                is_comparable = step.after and not (step.unsure and step.step)
+                if step.optimizer == optimizer.id and is_comparable:
+                    made = bisect_left(shared, calls_before(step))
+                    steps_since[made] += 1
+                    replicas.moments.setdefault(Moment(made, steps_since[made]), {})[rank] = step
+    return list(found.values())
+
+
+def shared_calls(process: Process, members: tuple[int, ...]) -> list[int]:
+    """The places of the collectives that all `members` take part in."""
+    collectives = [call for call in set(process.calls) if call.op not in (*POINT_TO_POINT, "new_group")]
+    groups = {call.group.key: call.group for call in collectives}
+    wide_enough = {key for key, group in groups.items() if set(members) <= set(group.members)}
+    shared = {call for call in collectives if call.group.key in wide_enough}
+    return [place for place, call in enumerate(process.calls) if call in shared]
+
+
+def _replicas_of(
+    process: Process, everyone: tuple[int, ...], found: dict[Any, Replicas]
+) -> list[tuple[Optimizer, Replicas]]:
+    """The n-th optimizer with these parameters is the same one on every rank. `found` collects them."""
+    members_of = {model.id: process.group(model.group).members for model in process.all(Model)}
+    usual_members = next(iter(members_of.values()), everyone)
+    seen: Counter[Any] = Counter()
+    pairs = []
+    for optimizer in process.all(Optimizer):
+        indices: dict[Sharing, list[int]] = {}
+        layout = []
+        for index, parameter in enumerate(optimizer.parameters):
+            # Outside DDP a name may depend on what else the rank has built.
+            layout.append((parameter.name if parameter.model in members_of else "", tuple(parameter.shape)))
+            if isinstance(parameter.model, int):
+                indices.setdefault(Sharing(members_of[parameter.model], managed=True), []).append(index)
+            elif parameter.model is None:
+                indices.setdefault(Sharing(usual_members, managed=False), []).append(index)
+        seen[tuple(layout)] += 1
+        for sharing, among in indices.items():
+            key = tuple(layout), seen[tuple(layout)], sharing
+            found.setdefault(key, Replicas(sharing.members, optimizer, among, sharing.managed))
+            pairs.append((optimizer, found[key]))
+    return pairs

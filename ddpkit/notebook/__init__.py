@@ -1,0 +1,1 @@
+"""What only makes sense in a notebook: the A/B panel, and parameters from papermill."""

@@ -1,0 +1,161 @@
+"""What the A/B panel shows of its two sides, as HTML. The widgets and the static form both use this."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+from ..diagnosis.repeats.differences import Difference
+from ..diagnosis.repeats.likeness import likeness
+from ..diagnosis.repeats.two_runs import contrast, difference_in, findings_for
+from ..records.finding import Finding, count, errors_in
+from ..records.recording import Recording
+from ..views import curves, maps, markup, status, text
+from ..views.results import tone_of
+from ..views.timeline import timeline
+
+TABS = ("Curves", "Differences", "Timeline", "Replica drift", "Output")
+LINES_OF_OUTPUT = 60
+
+
+@dataclass
+class Side:
+    """One setting of the controls, and each time it was run."""
+
+    name: str
+    settings: str
+    recordings: list[Recording] = field(default_factory=list)
+    findings: list[list[Finding]] = field(default_factory=list)
+
+    @property
+    def finished(self) -> list[Recording]:
+        return [run for run in self.recordings if run.info.outcome == "finished"]
+
+    @property
+    def outcome(self) -> str:
+        outcome = text.outcome_of(self.recordings[-1]) if self.recordings else "did not run"
+        return "was stopped" if outcome == "interrupted" else outcome
+
+
+@dataclass
+class Verdict:
+    """On A against B, by the latest run of each."""
+
+    tone: str
+    headline: str
+    detail: str = ""
+    findings: list[Finding] = field(default_factory=list)
+    difference: Difference | None = None
+
+
+def judge(a: Side, b: Side) -> Verdict:
+    if not a.outcome == b.outcome == "finished":
+        tone = "faulty" if "failed" in (a.outcome, b.outcome) else "inconclusive"
+        return Verdict(tone, f"A {a.outcome} and B {b.outcome}, so they were not compared")
+    pair = a.recordings[-1], b.recordings[-1]
+    found = contrast(*pair)
+    # Runs that were set up to differ are not at fault for it; only a cause of another kind is news.
+    findings = [finding for finding in findings_for(*pair, found) if finding.kind != "runs-differ"]
+    difference = found.difference
+    if found.identical:
+        compared = f"Compared: {', '.join(found.likeness.compared)}."
+        return Verdict("ok", "A and B are bit-identical", compared, findings)
+    if difference is None:
+        return Verdict("inconclusive", "A and B could not be compared", findings=findings)
+    detail = f"The first difference is {difference}"
+    detail += f", at {difference.location}" if difference.location else ""
+    detail += f"; the values differ {difference.size}" if difference.size else ""
+    return Verdict("differs", "A and B differ", detail + ".", findings, difference)
+
+
+def repeatability(side: Side) -> tuple[str, str] | None:
+    """A tone and a sentence, once there are two whole runs to compare."""
+    runs = side.finished
+    if len(runs) < 2:
+        return None
+    differences = (difference_in(runs[0], other) for other in runs[1:])
+    if difference := next(filter(None, differences), None):
+        return "differs", f"{side.name} does not repeat itself: its {len(runs)} runs differ {difference}"
+    if doubt := next(filter(None, (likeness(runs[0], other).doubt for other in runs[1:])), ""):
+        return "inconclusive", f"The runs of {side.name} could not be compared: {doubt}"
+    return "ok", f"{side.name} repeats itself: {count(len(runs), 'run')} are bit-identical"
+
+
+def verdict_html(sides: Sequence[Side], verdict: Verdict) -> str:
+    own = [finding for side in sides for found in side.findings[-1:] for finding in found]
+    findings = [finding for finding in verdict.findings if finding not in own]
+    cards = [_card(side) for side in sides]
+    return markup.render("outcome", replace(verdict, findings=findings), cards, file="panel.html")
+
+
+def verdict_text(sides: Sequence[Side], verdict: Verdict) -> str:
+    lines = [f"{verdict.headline}. {verdict.detail}".strip(), *map(str, verdict.findings)]
+    for side in sides:
+        card = _card(side)
+        lines += [f"{side.name} ({side.settings}) {card.headline}", *map(str, card.findings)]
+    return "\n".join(lines)
+
+
+@dataclass
+class Card:
+    side: Side
+    tone: str
+    headline: str
+    placement: str = ""
+    findings: list[Finding] = field(default_factory=list)
+    repeats: tuple[str, str] | None = None
+
+
+def _card(side: Side) -> Card:
+    if not side.recordings:
+        return Card(side, "inconclusive", side.outcome)
+    recording, findings = side.recordings[-1], side.findings[-1]
+    headline = f"{side.outcome}: {text.run_verdict(recording, findings)}"
+    tone = tone_of(recording, findings)
+    return Card(side, tone, headline, text.placement_of(recording), findings, repeatability(side))
+
+
+def curves_html(sides: Sequence[Side], running: tuple[Side, Recording] | None = None) -> str:
+    """Empty when nothing was logged."""
+    runs = {side.name: list(side.recordings) for side in sides}
+    if running:
+        runs[running[0].name].append(running[1])
+    figure = curves.overlaid(runs)
+    return markup.render("picture", figure) if figure else ""
+
+
+def tab_html(tab: str, sides: Sequence[Side], verdict: Verdict) -> str:
+    ran = [(side, side.recordings[-1]) for side in sides if side.recordings]
+    if tab == "Curves":
+        return curves_html(sides) or _remark("Nothing was logged. Call ddpkit.log(loss=loss) in the job.")
+    if tab == "Differences":
+        if verdict.tone not in ("ok", "differs"):
+            return _remark("Both sides must finish, and record something, before they can be compared.")
+        return markup.render("picture", maps.between_runs(ran[0][1], ran[1][1], verdict.difference))
+    if tab == "Output":
+        printed = [(side, status.printed_lines(run, LINES_OF_OUTPUT)) for side, run in ran]
+        return markup.render("output", printed, file="panel.html")
+    draw = timeline if tab == "Timeline" else maps.between_replicas
+    return markup.render("figures", [(side, draw(run)) for side, run in ran], file="panel.html")
+
+
+def telling_tab(sides: Sequence[Side], verdict: Verdict) -> str:
+    """The tab that says most about this outcome."""
+    kinds = {finding.kind for side in sides for found in side.findings[-1:] for finding in errors_in(found)}
+    if "collective-mismatch" in kinds:
+        return "Timeline"
+    runs = [run for side in sides for run in side.recordings]
+    if any(curves.metrics_of(run) for run in runs):
+        return "Curves"
+    if "replica-drift" in kinds:
+        return "Replica drift"
+    return "Differences" if verdict.difference and all(map(text.steps_taken, runs)) else "Timeline"
+
+
+def static_bundle(sides: Sequence[Side], verdict: Verdict, figure_html: str) -> dict[str, str]:
+    """For a reader without a kernel."""
+    html = verdict_html(sides, verdict) + figure_html
+    html += _remark("Run this cell in JupyterLab to set the controls of A and B yourself.")
+    return markup.bundle(verdict_text(sides, verdict), html)
+
+
+def _remark(words: str) -> str:
+    return markup.render("result", [], detail=words)

@@ -1,0 +1,42 @@
+"""What the launcher knew of a job, as against what its processes wrote down."""
+
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+
+@dataclass
+class Info:
+    target: str = "job"  # the function's name, the script or the command
+    # running, finished, failed, timed-out, interrupted, step-limit, or recorded (by ddpkit.record)
+    outcome: str = ""
+    seconds: float | None = None
+    world_size: int | None = None  # where we started every rank ourselves
+    watch: str = ""
+    timeout: float | None = None
+    rehearsal: bool = False
+    hash_seeds: list[int] = field(default_factory=list)
+    # of a function
+    function: bool = False
+    arguments: dict[str, str] = field(default_factory=dict)
+    placement: str | None = None
+    devices: list[str] = field(default_factory=list)
+    backend: str = ""
+    launcher_flags: dict[str, Any] = field(default_factory=dict)
+    # of a script or a command
+    command: bool = False
+    args: list[str] = field(default_factory=list)
+    sha256: str = ""
+    # of a folder that ddpkit.record wrote to
+    job: str = ""
+    earlier_jobs: list[str] = field(default_factory=list)
+
+    @classmethod
+    def from_json(cls, values: dict[str, Any]) -> "Info":
+        """Fields that a later release has added are skipped."""
+        known = {field.name for field in fields(cls)}
+        return cls(**{name: value for name, value in values.items() if name in known})
+
+    @property
+    def ran_its_course(self) -> bool:
+        """Whether the job got as far as it was allowed to."""
+        return self.outcome in ("finished", "step-limit")

@@ -1,0 +1,1 @@
+"""The reproducibility report: a check at each world size, as one web page."""
