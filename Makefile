@@ -5,7 +5,7 @@ CONDA ?= $(or $(shell command -v micromamba mamba conda | head -1),conda)
 BIN := .venv/bin
 PYTEST := -m pytest --numprocesses 2 --dist loadfile
 
-.PHONY: install lab test lint test-gpu test-cuda-build test-torch benchmarks notebooks
+.PHONY: docs install lab test lint test-gpu test-cuda-build test-torch benchmarks notebooks
 
 install: .venv/installed
 
@@ -55,3 +55,7 @@ benchmarks: install
 
 notebooks: install
 	$(BIN)/python -m ddpkit.course.refresh
+
+# The page of kinds is made from their table.
+docs: install
+	$(BIN)/python -c 'from ddpkit.cli.explain import manual; print(manual(), end="")' > docs/kinds.md

@@ -38,7 +38,7 @@ for job, limit in ((mismatch, 1), (cycle, 3)):
     delays = []
     for _ in range(5):
         run = ddpkit.launch(job, allow_failure=True, device="cpu")
-        delays.append(time.time() - run._recording.ranks[1].last(Log)["values"]["reached"])
+        delays.append(time.time() - run._recording.ranks[1].last(Log).values["reached"])
     show(
         f"verdict on a {job.__name__}, slowest of 5",
         f"{max(delays):.2f} s",

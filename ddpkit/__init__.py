@@ -33,13 +33,13 @@ __all__ = [
 ]
 
 _HOMES = {
-    "checking": ["check"],
-    "comparison": ["compare"],
-    "in_rank": ["device", "log", "seed_everything"],
-    "jobs": ["launch"],
-    "panel": ["explore"],
+    "api.check": ["check"],
+    "api.compare": ["compare"],
+    "api.in_rank": ["device", "log", "seed_everything"],
+    "api.launch": ["launch"],
+    "notebook.panel": ["explore"],
     "records.finding": ["Finding"],
-    "run": ["JobFailed", "Run", "load"],
+    "api.run": ["JobFailed", "Run", "load"],
 }
 
 

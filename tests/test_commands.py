@@ -12,8 +12,8 @@ from support import only_error, sources
 import ddpkit
 from ddpkit import cli
 from ddpkit.launching.targets import job_for
+from ddpkit.records.accepting import accepted
 from ddpkit.records.finding import Finding, Location
-from ddpkit.records.kinds import accepted
 
 TRAINS = """
 import argparse, os, random, sys, torch, torch.distributed as dist

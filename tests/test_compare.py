@@ -73,7 +73,7 @@ def test_more_steps_or_more_ranks_is_a_difference():
 def test_fifty_identical_steps_give_no_difference_even_op_by_op():
     a, b = (ddpkit.launch(train, kwargs={"steps": 50}, watch="ops", device="cpu") for _ in range(2))
     assert (ddpkit.compare(a, b).identical, ddpkit.compare(a, b).findings) == (True, [])
-    hashes = [[row[2] for e in run._recording.ranks[1].all(OpRuns) for row in e["rows"]] for run in (a, b)]
+    hashes = [[row[2] for e in run._recording.ranks[1].all(OpRuns) for row in e.rows] for run in (a, b)]
     assert hashes[0] == hashes[1]
     assert len(hashes[0]) > 1000
 

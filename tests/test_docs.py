@@ -8,7 +8,7 @@ import pytest
 
 import ddpkit
 from ddpkit import cli
-from ddpkit.records.events import FIELDS
+from ddpkit.records.events import EVENT_TYPES
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -37,7 +37,7 @@ def test_the_commands_are_ones_that_the_program_takes():
     commands = [shlex.split(line, comments=True) for line in lines if line.startswith("ddpkit ")]
     assert len(commands) >= 5
     for words in commands:
-        assert cli._parser().parse_args(words[1:]).command
+        assert cli.build_parser().parse_args(words[1:]).command
 
 
 def test_links_lead_somewhere():
@@ -51,4 +51,4 @@ def test_every_public_name_and_event_is_documented():
         (ROOT / "docs" / name).read_text() for name in ("reference.md", "explore.md", "ops.md")
     )
     assert [name for name in ddpkit.__all__ if not re.search(rf"[`.]{name}\b", reference)] == []
-    assert [kind for kind in FIELDS if f"`{kind}`" not in (ROOT / "docs/format.md").read_text()] == []
+    assert [kind for kind in EVENT_TYPES if f"`{kind}`" not in (ROOT / "docs/format.md").read_text()] == []

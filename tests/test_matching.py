@@ -6,7 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ddpkit.diagnosis.single_run import diagnose, standing
+from ddpkit.diagnosis.hangs.standing import standing
+from ddpkit.diagnosis.single_run import diagnose
 from ddpkit.records.process import Process
 from ddpkit.records.recording import Recording
 
@@ -68,7 +69,7 @@ def pick_call(data, programs):
 @seeded
 @given(schedules(), backends)
 def test_a_correct_schedule_has_no_finding(programs, backend):
-    assert diagnose(record(programs, backend)) == []
+    assert diagnose(record(programs, backend)).findings == []
 
 
 @seeded
@@ -86,7 +87,7 @@ def test_one_changed_call_is_found_at_its_place(programs, backend, data):
     changes = [{"dtype": "int32"}, {"sizes": [9]}]
     changes += [] if "peer" in call else [{"op": "scatter"}, {"reduce": "MAX"}, {"root": 99}]
     programs[rank][place] = {**call, **data.draw(st.sampled_from(changes))}
-    [finding] = diagnose(record(programs, backend))
+    [finding] = diagnose(record(programs, backend)).findings
     assert finding.kind == "collective-mismatch"
     assert rank in finding.ranks
     assert {at.line for at in finding.locations} == {call["line"]}
@@ -98,7 +99,7 @@ def test_a_rank_that_stops_early_under_nccl_is_found(programs, data):
     rank, place = pick_call(data, programs)
     missed = {call["line"] for call in programs[rank][place:]}
     del programs[rank][place:]
-    [finding] = diagnose(record(programs, "nccl"))
+    [finding] = diagnose(record(programs, "nccl")).findings
     assert f"rank {rank} finished" in finding.headline
     assert {at.line for at in finding.locations} & missed
 

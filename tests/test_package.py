@@ -17,6 +17,9 @@ MAY_IMPORT = {
     "diagnosis": {"records"},
     "launching": {"records", "probes", "diagnosis"},
     "views": {"records", "diagnosis"},
+    "experiments": {"records", "diagnosis", "launching", "views"},
+    "api": {"records", "probes", "diagnosis", "launching", "experiments", "views"},
+    "report": {"records", "launching", "experiments", "views", "api", "notebook"},
 }
 
 
@@ -35,6 +38,32 @@ def imports_in(package):
 def test_imports_go_one_way(package):
     used = {name.split(".")[1] for name in imports_in(package) if name.startswith("ddpkit.")}
     assert used - {package} == MAY_IMPORT[package]
+
+
+@pytest.mark.parametrize(
+    ("package", "never"), [("course", "cli"), ("notebook", "course"), ("notebook", "report")]
+)
+def test_the_outer_packages_keep_apart(package, never):
+    assert not [name for name in imports_in(package) if name.startswith(f"ddpkit.{never}")]
+
+
+# Learners hold copies of the notebooks that import these. Add to the list, and never take from it.
+RELEASED = {
+    "ddpkit.course": "accuracy check_parameters draw_deliveries draw_digits draw_graphs find_compiler grade "
+    "load_digits new_figure predict rank_style work_in_scratch_folder",
+    "ddpkit.course.files": "DATA NOTEBOOKS",
+    "ddpkit.course.gpu_measure": "measure_gpu_ops",
+    "ddpkit.course.parameters": "choice flag list_of number optional text validate whole words",
+    "ddpkit.launching.job": "MOST_RANKS",
+    "ddpkit.reporting": "Evidence Plan",
+    "ddpkit.views.style": "new_figure rank_style",
+}
+
+
+@pytest.mark.parametrize("module", RELEASED)
+def test_what_released_notebooks_import_stays_importable(module):
+    imported = importlib.import_module(module)
+    assert [name for name in RELEASED[module].split() if not hasattr(imported, name)] == []
 
 
 def test_diagnosis_needs_no_torch_and_no_processes():

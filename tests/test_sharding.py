@@ -17,8 +17,9 @@ from torch.utils.data import (
 )
 
 import ddpkit
+from ddpkit.diagnosis.checklist import checklist
+from ddpkit.diagnosis.single_run import diagnose
 from ddpkit.records.events import Batch
-from ddpkit.views.checklist import checklist
 
 
 def rows(count=60, seed=0):
@@ -259,7 +260,7 @@ def test_the_same_inputs_are_seen_with_no_ddp_wrapper():
 def test_other_inputs_with_no_loader_are_no_fault(name):
     run = ddpkit.launch(by_hand, args=(OTHER_INPUTS[name],), device="cpu")
     assert run.findings == []
-    status = {row.check: row.status for row in checklist([run._recording], [], 0)}
+    status = {row.check: row.status for row in checklist([diagnose(run._recording)], {}, [])}
     assert status["Ranks train on different samples"] == ("not checked" if name == "constant" else "passed")
 
 

@@ -6,9 +6,9 @@ import torch.distributed as dist
 from support import errors, only_error, setup, sources, step
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
-from ddpkit.api.check import Options, prepare
 from ddpkit.experiments import shorten
 from ddpkit.experiments.laboratory import Laboratory
+from ddpkit.experiments.options import Options, prepare
 from ddpkit.probes.shortening import INDEX_SAMPLER, Cut, ShortenedSampler, choose_cut
 from ddpkit.views.live import check_view
 
@@ -16,7 +16,7 @@ from ddpkit.views.live import check_view
 def reach(function, *args, steps=6):
     job = prepare(function, Options(repeats=1, steps=steps), {"args": args, "device": "cpu", "timeout": 120})
     with check_view() as view:
-        laboratory = Laboratory(job, view)
+        laboratory = Laboratory(job, Options(), view)
         return shorten.reach_the_end(laboratory, laboratory.run())
 
 

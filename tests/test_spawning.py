@@ -103,7 +103,7 @@ def test_a_spawned_rank_that_is_killed_is_named_and_its_sibling_is_ended(script)
     """
     run = run_script(script(source))
     assert only_error(run, "rank-failed").headline == "rank 1 was killed by SIGKILL"
-    assert all(is_gone(process.start["pid"]) for process in run._recording.processes)
+    assert all(is_gone(process.start.pid) for process in run._recording.processes)
 
 
 def test_no_two_repeats_share_a_hash_seed():

@@ -13,7 +13,8 @@ import shown_jobs
 from PIL import Image
 
 import ddpkit
-from ddpkit.diagnosis.single_run import Standing
+from ddpkit.diagnosis.observed import Standing
+from ddpkit.records.info import Info
 from ddpkit.records.process import Process
 from ddpkit.records.recording import Recording
 from ddpkit.views import lanes, live, maps, status, style
@@ -142,7 +143,7 @@ def test_the_timeline_pairs_each_send_with_its_receive():
 
 
 def test_many_ranks_share_a_lane_and_the_odd_one_stands_out():
-    recording = Recording({"outcome": "recorded"})
+    recording = Recording(Info(outcome="recorded"))
     for rank in range(200):
         events = [
             {"e": "start", "format": 1, "pid": rank, "time": 0.0, "role": "rank"},

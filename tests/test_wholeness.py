@@ -11,7 +11,6 @@ from support import errors, setup, step
 import ddpkit
 from ddpkit.cli.diagnose import diagnose_folders
 from ddpkit.diagnosis.repeats.clocks import without_clocks
-from ddpkit.views.checklist import checklist
 
 
 def train(rank, world_size, full_on=(), steps=30):
@@ -27,7 +26,7 @@ def test_a_journal_that_cannot_be_written_gives_no_verdict(full_on, steps, tmp_p
     report = ddpkit.check(train, args=(full_on, steps), steps=40, repeats=1, device="cpu")
     assert (report.verdict, report.coverage["reached_end"]) == ("inconclusive", False), report
     assert "is not whole" in str(report)
-    assert "passed" not in [row.status for row in checklist([report.runs[0]._recording], [], 0)]
+    assert "passed" not in [row.status for row in report.checks]
     report.runs[0].save(tmp_path / "run")
     assert diagnose_folders(tmp_path / "run", None).verdict == "inconclusive"
 

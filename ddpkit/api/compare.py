@@ -8,7 +8,7 @@ from ..diagnosis.repeats.two_runs import contrast, findings_for
 from ..records.errors import BadInput
 from ..records.finding import Finding
 from ..views import text
-from .run import Run, load
+from .run import Run, load, recording_of
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -23,7 +23,7 @@ class Comparison:
     """
 
     def __init__(self, a: Run, b: Run) -> None:
-        self._recordings = a._recording, b._recording
+        self._recordings = recording_of(a), recording_of(b)
         self._contrast = found = contrast(*self._recordings)
         self.first_difference: Difference | None = found.difference
         self.identical: bool = found.identical

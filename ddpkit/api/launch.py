@@ -41,9 +41,10 @@ def launch(
     running = {"env": env, "timeout": timeout, "watch": watch, "cold": cold}
     job = function_job(fn, {"args": args, "kwargs": kwargs, **placing, **running})
     with live_view() as view:
-        run = Run(run_job(job, view.update))
+        recording = run_job(job, view.update)
+        run = Run(recording)
         raises = run.outcome != "finished" and not allow_failure
-        view.finish(run._recording, [] if raises and run.outcome != "interrupted" else run.findings)
+        view.finish(recording, [] if raises and run.outcome != "interrupted" else run.findings)
     if run.outcome == "interrupted":
         raise KeyboardInterrupt
     if raises:

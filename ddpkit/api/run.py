@@ -1,16 +1,14 @@
 """A job that has run, as the user holds it."""
 
 import os
-from bisect import bisect
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..diagnosis.single_run import diagnose
+from ..diagnosis.single_run import Diagnosis, diagnose
 from ..records import store
 from ..records.errors import BadRecord
-from ..records.events import Graph, Step
+from ..records.events import Graph
 from ..records.finding import Finding
-from ..records.kinds import accepted
 from ..records.recording import Recording
 from ..views import notebook, text
 
@@ -28,7 +26,7 @@ class Run:
     def __init__(self, recording: Recording, findings: list[Finding] | None = None) -> None:
         self._recording = recording
         if findings is None:
-            findings = [accepted(finding) for finding in diagnose(recording)]
+            findings = diagnose(recording).findings
         self.findings: list[Finding] = findings
 
     @property
@@ -52,14 +50,13 @@ class Run:
         """Every collective, send and receive, in each rank's order. `origin` says who made it."""
         rows = []
         for rank, process in self._recording.ranks.items():
-            steps = [step.at for step in process.all(Step)]
             for place, call in enumerate(process.calls):
                 file, line = call.site[0][:2] if call.site else (None, None)
                 named = {
                     name: getattr(call, name)
                     for name in ("op", "origin", "shapes", "dtype", "root", "reduce", "peer")
                 }
-                step = bisect(steps, place) + 1
+                step = process.step_of(place)
                 rows.append(
                     {
                         "rank": rank,
@@ -99,7 +96,7 @@ class Run:
     @property
     def outcome(self) -> str:
         """finished, failed, timed-out, interrupted, step-limit, or recorded (by ddpkit.record)."""
-        return str(self._recording.info.outcome)
+        return self._recording.info.outcome
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write the run to a folder that `ddpkit.load` opens. Only an earlier run there is replaced."""
@@ -138,10 +135,28 @@ class JobFailed(RuntimeError):
 def load(folder: str | os.PathLike[str]) -> Run:
     """Open a saved run, or a folder that `ddpkit.record` wrote to. Nothing in it is executed."""
     recording, findings = store.load(Path(folder))
+    return Run(recording, _diagnose(recording, folder).findings if findings is None else findings)
+
+
+def open_run(folder: Path) -> Diagnosis:
+    """Diagnosed anew for its checklist; but a saved run keeps the findings that it was saved with."""
+    recording, findings = store.load(folder)
+    diagnosis = _diagnose(recording, folder)
+    if findings is not None:
+        diagnosis.findings = findings
+    return diagnosis
+
+
+def _diagnose(recording: Recording, folder: object) -> Diagnosis:
     try:
-        return Run(recording, findings)
+        return diagnose(recording)
     except (LookupError, TypeError, ValueError) as error:
         raise BadRecord(f"{folder} is damaged: its events do not fit together ({error!r})") from error
+
+
+def recording_of(run: Run) -> Recording:
+    """For ddpkit's own use. It is no attribute, so that the record's layout is no part of the interface."""
+    return run._recording
 
 
 def _frame(rows: list[dict[str, Any]], columns: list[str]) -> "pd.DataFrame":

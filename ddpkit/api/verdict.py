@@ -1,66 +1,32 @@
-"""The outcome of a check or a diagnosis, as Python, JSON and an exit status."""
+"""The outcome of a check or a diagnosis, as Python, text and JSON."""
 
-import os
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from ..experiments.investigation import Investigation
 from ..records import store
-from ..records.errors import BadInput
-from ..records.files import FileChanges
-from ..records.finding import Finding, count, errors_in
+from ..records.finding import count, errors_in
 from ..records.printable import printable
-from ..views.checklist import Row, checklist
 from .run import Run
 
 JSON_FORMAT = 1
-EXIT_STATUS = {"ok": 0, "faulty": 1, "inconclusive": 3}
-BAD_USAGE = 2
-CHECK_NAMES = {
-    "No rank fails": "ranks",
-    "Collectives pair up": "collectives",
-    "Replicas hold the same weights": "replicas",
-    "Ranks train on different samples": "data",
-    "No shuffle repeats its order": "shuffle",
-    "Runs repeat bit for bit": "repeat",
-    "Runs repeat on a GPU": "gpu",
-    "An epoch's end is reached": "epoch",
-}
-REHEARSAL_LIMITS = (
-    "this was a rehearsal on the CPU: it cannot show CUDA's atomics and kernels, NCCL's own faults, "
-    "GPU memory, or tensors on the wrong device"
-)
 
 
-@dataclass(repr=False)
 class Report:
-    """`coverage` says what the verdict rests on; `runs` holds every run made, the repeats first."""
+    """`coverage` and `checks` say what the verdict rests on; `runs` holds every run, the repeats first."""
 
-    verdict: str
-    findings: list[Finding]
-    runs: list[Run]
-    coverage: dict[str, Any]
-    files: FileChanges = field(default_factory=FileChanges)
-    _why_no_epoch_ended: str = ""
-
-    @property
-    def rows(self) -> list[Row]:
-        repeats = [run._recording for run in self.runs[: self.coverage["runs"]]]
-        # An error that has been folded into its cause still fails its own row.
-        folded = [f for f in self.runs[0].findings if f.kind not in {kept.kind for kept in self.findings}]
-        rows = checklist(repeats, self.findings + folded, self.coverage["epochs"])
-        return [*rows, self._epoch_row()]
-
-    def _epoch_row(self) -> Row:
-        question = "An epoch's end is reached"
-        if self.coverage["reached_end"]:
-            return Row(question, "passed", "the job ran to its end")
-        if self.coverage["epochs"]:
-            return Row(question, "passed", count(self.coverage["epochs"], "epoch"))
-        if self.coverage.get("shortened_epochs"):
-            return Row(question, "passed", count(self.coverage["shortened_epochs"], "shortened epoch"))
-        reason = f": {self._why_no_epoch_ended}" if self._why_no_epoch_ended else ""
-        return Row(question, "not checked", f"no epoch's end was reached{reason}")
+    def __init__(self, investigation: Investigation) -> None:
+        self._investigation = investigation
+        self._first = investigation.repeats[0].recording
+        self.verdict: str = investigation.verdict
+        self.findings = investigation.findings
+        self.checks = investigation.checks
+        self.files = investigation.files
+        self.runs = [Run(run.recording, run.findings) for run in investigation.runs]
+        self.coverage: dict[str, Any] = {**asdict(investigation.coverage), "runs": len(investigation.repeats)}
+        if investigation.shortened_epochs:
+            self.coverage["shortened_epochs"] = investigation.shortened_epochs
 
     @property
     def ok(self) -> bool:
@@ -69,48 +35,49 @@ class Report:
     @property
     def summary(self) -> str:
         """The verdict and what it covers, in a line."""
-        covered, recording = self.coverage, self.runs[0]._recording
-        errors = len(errors_in(self.findings))
-        outcome = {"ok": "no fault found in", "faulty": f"{count(errors, 'error')} in"}.get(
-            self.verdict, "no verdict from"
+        errors = count(len(errors_in(self.findings)), "error")
+        outcome = {"ok": "no fault found in", "faulty": f"{errors} in", "inconclusive": "no verdict from"}
+        parts = [count(self._first.world_size, "rank"), count(self.coverage["steps"], "step")]
+        parts += [self._epochs_covered(), self._how_far_it_got()]
+        if self._first.info.rehearsal:
+            parts.append("rehearsed on the CPU")
+        runs = count(self.coverage["runs"], "run")
+        return f"{self.verdict}: {outcome[self.verdict]} {runs} ({', '.join(parts)})"
+
+    def _epochs_covered(self) -> str:
+        if self.coverage["epochs"]:
+            return count(self.coverage["epochs"], "epoch")
+        if shortened := self._investigation.shortened_epochs:
+            return f"{count(shortened, 'shortened epoch')} in a further run"
+        return "no epoch ended"
+
+    def _how_far_it_got(self) -> str:
+        if self.coverage["reached_end"]:
+            return "ran to the end"
+        return (
+            "stopped at the step limit"
+            if self._first.info.outcome == "step-limit"
+            else "did not reach the end"
         )
-        parts = [count(recording.world_size, "rank"), count(covered["steps"], "step")]
-        if covered["epochs"]:
-            parts.append(count(covered["epochs"], "epoch"))
-        elif covered.get("shortened_epochs"):
-            parts.append(count(covered["shortened_epochs"], "shortened epoch") + " in a further run")
-        else:
-            parts.append("no epoch ended")
-        stopped = (
-            "stopped at the step limit" if self.runs[0].outcome == "step-limit" else "did not reach the end"
-        )
-        parts.append("ran to the end" if covered["reached_end"] else stopped)
-        parts += ["rehearsed on the CPU"] if recording.info.rehearsal else []
-        return f"{self.verdict}: {outcome} {count(covered['runs'], 'run')} ({', '.join(parts)})"
 
     def to_dict(self) -> dict[str, Any]:
         """The JSON report."""
-        recording = self.runs[0]._recording
-        flags = next(iter(recording.ranks.values())).flags if recording.ranks else {}
+        first = self._first
+        setting = {"backend": first.backend, "world_size": first.world_size, "flags": first.flags}
         return {
             "format": JSON_FORMAT,
             "verdict": self.verdict,
             "findings": [finding.to_dict() for finding in self.findings],
-            "checks": [{"name": CHECK_NAMES[row.check], **row._asdict()} for row in self.rows],
+            "checks": [asdict(check) for check in self.checks],
             "coverage": self.coverage,
             "files": asdict(self.files),
-            "rehearsal": bool(recording.info.rehearsal),
-            "environment": {
-                **recording.environment,
-                "backend": recording.backend,
-                "world_size": recording.world_size,
-                "flags": flags,
-            },
+            "rehearsal": first.info.rehearsal,
+            "environment": {**first.environment, **setting},
         }
 
     def save_runs(self, folder: Path) -> None:
         """Save them as 1, 2, ..., in place of those that an earlier check saved there."""
-        store.save_numbered([(run._recording, run.findings) for run in self.runs], folder)
+        store.save_numbered([(run.recording, run.findings) for run in self._investigation.runs], folder)
 
     def __repr__(self) -> str:
         closing = printable("\n".join([*self.files.lines(), self.summary]))
@@ -119,16 +86,5 @@ class Report:
     def _repr_html_(self) -> str:
         from ..views.results import check_html
 
-        repeats = [run._recording for run in self.runs[: self.coverage["runs"]]]
-        return check_html(self.verdict, self.summary, self.findings, repeats)
-
-
-def check_writable(file: Path | None, script: Path | None = None) -> None:
-    """Refuse before the job runs, so that its result is not lost afterwards."""
-    if file is None:
-        return
-    if file.is_dir() or not file.parent.is_dir() or not os.access(file.parent, os.W_OK):
-        reason = "it is a folder" if file.is_dir() else "its folder is missing or read-only"
-        raise BadInput(f"cannot write {file}: {reason}")
-    if file.suffix == ".py" or (script and file.resolve() == script.resolve()):
-        raise BadInput(f"will not write over the script {file}; name a file for the output")
+        repeats = [run.recording for run in self._investigation.repeats]
+        return check_html(self.verdict, self.summary, self.findings, repeats, self.files.lines())

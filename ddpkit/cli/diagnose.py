@@ -1,23 +1,57 @@
 """`ddpkit diagnose`: the findings of runs that were recorded or saved earlier."""
 
+import argparse
 from pathlib import Path
 
-from ..api.compare import compare
-from ..api.run import load
+from ..api.run import open_run
 from ..api.verdict import Report
-from ..diagnosis import single_run, wholeness
+from ..diagnosis import checklist
+from ..diagnosis.not_checked import gaps_in_saved
+from ..diagnosis.repeats import two_runs
+from ..experiments.investigation import Investigation
+from ..records import questions
+from ..records.errors import check_writable
+from ..records.finding import distinct, errors_first, errors_in
+from ..records.outcomes import Failed, Outcome, Passed, Skipped
+from ..records.recording import Recording
+from .results import publish
+
+SUMMARY = "diagnose a recorded or saved run, or compare two"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the findings as JSON")
+    parser.add_argument("folder", type=Path, metavar="DIR")
+    parser.add_argument("other", type=Path, metavar="OTHER_DIR", nargs="?")
+
+
+def run(given: argparse.Namespace) -> int:
+    check_writable(given.json)
+    return publish(diagnose_folders(given.folder, given.other), given.json)
 
 
 def diagnose_folders(folder: Path, other: Path | None) -> Report:
-    runs = [load(path) for path in (folder, other) if path]
-    found = [finding for run in runs for finding in (*run.findings, *wholeness.gaps_in_saved(run._recording))]
-    comparison = compare(*runs) if other else None
-    if comparison:
-        found += comparison.findings
-    findings = list({finding.headline: finding for finding in found}.values())
-    findings.sort(key=lambda finding: finding.severity != "error")
-    verdicts = {single_run.verdict(run._recording, findings) for run in runs}
-    verdict = verdicts.pop() if len(verdicts) == 1 else "inconclusive"
-    if verdict == "ok" and comparison and not comparison.compared:
+    runs = [open_run(path) for path in (folder, other) if path]
+    recordings = [run.recording for run in runs]
+    found = [finding for run in runs for finding in (*run.findings, *gaps_in_saved(run.recording))]
+    repeating: Outcome = Skipped("there is only one run")
+    compared_nothing = False
+    if other:
+        contrast = two_runs.contrast(*recordings)
+        repeating = _answer(recordings[0], recordings[1], contrast)
+        compared_nothing = not contrast.likeness.compared
+    findings = errors_first(distinct(found + repeating.findings))
+    verdict = checklist.verdict(recordings, findings)
+    if verdict == "ok" and compared_nothing:
         verdict = "inconclusive"
-    return Report(verdict, findings, runs, {**single_run.coverage(runs[0]._recording), "runs": len(runs)})
+    checks = checklist.checklist(runs, {questions.REPEAT: repeating}, findings)
+    return Report(Investigation(verdict, findings, checks, checklist.coverage(recordings[0]), runs, runs))
+
+
+def _answer(a: Recording, b: Recording, contrast: two_runs.Contrast) -> Outcome:
+    findings = two_runs.findings_for(a, b, contrast)
+    if errors_in(findings):
+        return Failed(findings)
+    if contrast.identical:
+        return Passed("2 runs", findings)
+    return Skipped(contrast.likeness.doubt or f"the runs differ {contrast.difference}", findings)

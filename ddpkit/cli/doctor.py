@@ -1,5 +1,6 @@
 """`ddpkit doctor`: can this machine run the workshop? Each failure comes with its remedy."""
 
+import argparse
 import importlib.metadata
 import platform
 import re
@@ -9,9 +10,12 @@ from typing import Literal, NamedTuple
 
 import psutil
 
+from ..notebook.kernel import INSTALL_LAB_EXTRA
+from ..records.finding import count
+
 LEAST_TORCH = (2, 9)
 LEAST_GIGABYTES = 3
-LAB_EXTRA = "pip install 'ddpkit[lab]'"
+SUMMARY = "say whether this machine can run the workshop"
 PLATFORMS = "Linux is tested. macOS starts every rank cold and is untested. Windows goes through WSL2."
 
 
@@ -45,7 +49,7 @@ def system(name: str = sys.platform) -> Result:
 
 def resources() -> Result:
     cores, free = psutil.cpu_count() or 1, psutil.virtual_memory().available / 1e9
-    detail = f"{cores} CPU core{'s' * (cores != 1)}, {free:.1f} GB of memory free"
+    detail = f"{count(cores, 'CPU core')}, {free:.1f} GB of memory free"
     if free < LEAST_GIGABYTES:
         return Result("warn", detail, f"free {LEAST_GIGABYTES} GB: close other programs and idle kernels")
     if cores < 2:
@@ -90,7 +94,7 @@ def compiler() -> Result:
 def jupyter() -> Result:
     found = {name: _version(name) for name in ("jupyterlab", "papermill", "nbconvert")}
     detail = ", ".join(f"{name} {version or 'is missing'}" for name, version in found.items())
-    return Result("ok", detail) if all(found.values()) else Result("FAIL", detail, LAB_EXTRA)
+    return Result("ok", detail) if all(found.values()) else Result("FAIL", detail, INSTALL_LAB_EXTRA)
 
 
 def widgets() -> Result:
@@ -144,14 +148,18 @@ EXAMINATIONS: dict[str, tuple[Callable[[], Result], str]] = {
     "devices": (devices, "update the NVIDIA driver, or set CUDA_VISIBLE_DEVICES='' to use the CPU"),
     "backends": (backends, "pip install --force-reinstall torch"),
     "compiler": (compiler, "pip install --force-reinstall torch"),
-    "jupyter": (jupyter, LAB_EXTRA),
+    "jupyter": (jupyter, INSTALL_LAB_EXTRA),
     "widgets": (widgets, "pip install --upgrade ipywidgets jupyterlab_widgets"),
     "course": (data, "reinstall ddpkit"),
     "all-reduce": (all_reduce, RANKS),
 }
 
 
-def examine() -> int:
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """It takes none."""
+
+
+def run(given: argparse.Namespace) -> int:
     """Print a line for each examination as it ends, and return the exit status."""
     failed = []
     for name, (examination, remedy) in EXAMINATIONS.items():
@@ -162,7 +170,8 @@ def examine() -> int:
         print(f"{result.state:5} {name:11} {result.detail}", flush=True)
         if result.remedy:
             print(f"{'':17} remedy: {result.remedy}")
-        failed += [name] * (result.state == "FAIL")
+        if result.state == "FAIL":
+            failed.append(name)
     print(f"\n{PLATFORMS}")
     print(f"Not ready: mend {', '.join(failed)}." if failed else "This machine can run the workshop.")
     return 1 if failed else 0

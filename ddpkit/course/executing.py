@@ -1,16 +1,15 @@
 """Run a lesson under papermill, and keep only what reads well unexecuted."""
 
-import importlib.util
 import logging
 import re
 import shutil
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from ..notebook.files import lessons
+from ..notebook.kernel import need_lab_extra, own_kernel
 from ..records.errors import BadInput
 
 KERNEL = {"display_name": "Python 3 (ipykernel)", "language": "python", "name": "python3"}
@@ -23,13 +22,6 @@ class LessonFailed(RuntimeError):
     """A cell of a lesson raised."""
 
 
-def need_lab_extra(*modules: str) -> None:
-    if missing := [name for name in modules if importlib.util.find_spec(name) is None]:
-        raise BadInput(
-            f"this needs {' and '.join(missing)}; install the lab extra: pip install 'ddpkit[lab]'"
-        )
-
-
 def chosen_lessons(numbers: Sequence[str]) -> list[Path]:
     """The lessons with these numbers, such as "3" or "03"; all of them for none."""
     by_number = {path.name[:2]: path for path in lessons()}
@@ -37,22 +29,6 @@ def chosen_lessons(numbers: Sequence[str]) -> list[Path]:
         if number.zfill(2) not in by_number:
             raise BadInput(f"there is no lesson {number}; the lessons are {', '.join(by_number)}")
     return [by_number[number.zfill(2)] for number in numbers] or list(by_number.values())
-
-
-@contextmanager
-def own_kernel() -> Iterator[type]:
-    """A kernel manager that runs this interpreter, on sockets that no other user can reach."""
-    from jupyter_client.kernelspec import KernelSpecManager
-    from jupyter_client.manager import AsyncKernelManager
-
-    class OwnInterpreter(AsyncKernelManager):
-        def __init__(self, **options: Any) -> None:
-            # With no folder to find kernels in, "python3" is ipykernel's own, which is sys.executable.
-            kernels = KernelSpecManager(kernel_dirs=[])
-            super().__init__(kernel_spec_manager=kernels, transport="ipc", ip=f"{sockets}/kernel", **options)
-
-    with tempfile.TemporaryDirectory(prefix="ddpkit-") as sockets:
-        yield OwnInterpreter
 
 
 def execute(lesson: Path, parameters: Mapping[str, Any] | None = None) -> Any:

@@ -9,8 +9,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from ..notebook.kernel import need_lab_extra
 from ..records.errors import BadInput
-from .executing import chosen_lessons, execute, need_lab_extra
+from .executing import chosen_lessons, execute
 
 # nbconvert's full templates load scripts from CDNs, so we take its bare body and bring the page.
 PAGE = """<!DOCTYPE html>

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import NoReturn
 
 from ..notebook.files import DATA, NOTEBOOKS, lessons
+from ..notebook.kernel import need_lab_extra
 from ..records.errors import BadInput
 from ..records.finding import count
-from .executing import need_lab_extra
 
 DEFAULT_FOLDER = Path("ddpkit-lessons")
 

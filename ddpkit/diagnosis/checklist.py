@@ -38,7 +38,9 @@ class Coverage:
 
 def coverage(recording: Recording) -> Coverage:
     ranks = list(recording.ranks.values())
-    epochs = [[epoch for epoch in epochs_of(process) if epoch.complete and epoch.trained] for process in ranks]
+    epochs = [
+        [epoch for epoch in epochs_of(process) if epoch.complete and epoch.trained] for process in ranks
+    ]
     all_finished = bool(ranks) and all(process.state == "finished" for process in ranks)
     return Coverage(
         steps=recording.steps,

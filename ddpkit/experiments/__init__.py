@@ -1,1 +1,5 @@
-"""Questions that one run cannot answer, one file each. They all run the job through a Laboratory."""
+"""Questions that one run cannot answer, one file each.
+
+An experiment is a function `ask(laboratory)` that makes whatever runs it needs and returns an outcome, as a
+detector does. investigation.py lists them.
+"""

@@ -7,21 +7,25 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..api.run import Run
+from ..diagnosis.single_run import Diagnosis, diagnose
+from ..diagnosis.wholeness import cut_ranks
 from ..launching.guarding.guard import Guard
 from ..launching.job import Job
 from ..launching.supervisor import run_job
 from ..records.events import Seed
+from ..records.finding import Finding
 from ..records.recording import Recording
 from ..views.live import CheckView
+from .options import Options
 
 CLOCK_SLACK = 0.02  # file times come from a coarser clock than time.time()
 ALTERING_SETTINGS = ("reseed", "deterministic", "shorten", "rehearsed_gpus")
 
 
-def is_whole(run: Run) -> bool:
+def is_whole(run: Diagnosis) -> bool:
     """Whether it had ranks, and they got as far as they were allowed to."""
-    return run.outcome in ("finished", "step-limit") and bool(run._recording.ranks)
+    recording = run.recording
+    return recording.info.ran_its_course and bool(recording.ranks) and not cut_ranks(recording)
 
 
 @dataclass
@@ -29,9 +33,14 @@ class Laboratory:
     """Keeps every run that it makes. With no guard, the job changes files as a plain run does."""
 
     job: Job
+    options: Options
     view: CheckView
     guard: Guard | None = None
-    runs: list[Run] = field(default_factory=list)
+    runs: list[Diagnosis] = field(default_factory=list)
+    repeats: list[Diagnosis] = field(default_factory=list)  # the runs of the job as it is
+    findings: list[Finding] = field(default_factory=list)  # of the check so far
+    is_inconclusive: bool = False  # whatever the findings
+    shortened_epochs: int = 0
     _started: int = 0
     _began: float = field(default_factory=time.time)
 
@@ -39,28 +48,28 @@ class Laboratory:
         self,
         purpose: str = "",
         *,
-        compared_with: Sequence[Run] = (),
+        compared_with: Sequence[Diagnosis] = (),
         runs_to_come: int = 0,
         env: Mapping[str, str] | None = None,
         **settings: Any,
-    ) -> Run:
+    ) -> Diagnosis:
         """Run the job with these `settings` changed, and with no hash seed of the runs in `compared_with`."""
         self._let_the_clock_move()
         variant = dataclasses.replace(
             self.job,
             settings=dataclasses.replace(self.job.settings, new_since=self._began - CLOCK_SLACK, **settings),
             env={**self.job.env, **(env or {})},
-            spent_seeds=frozenset(seed for run in compared_with for seed in run.hash_seeds),
+            spent_seeds=frozenset(seed for run in compared_with for seed in run.recording.info.hash_seeds),
             runs_to_come=runs_to_come,
         )
         self._started += 1
         self.view.begin(", ".join(filter(None, [f"run {self._started}", purpose])))
         is_altered = bool(env) or any(getattr(variant.settings, name) for name in ALTERING_SETTINGS)
         if self.guard:
-            run = Run(self.guard.run(variant, self._start, is_plain=not is_altered))
+            run = diagnose(self.guard.run(variant, self._start, is_plain=not is_altered))
         else:
-            run = Run(self._start(variant))
-        if run.outcome == "interrupted":
+            run = diagnose(self._start(variant))
+        if run.recording.info.outcome == "interrupted":
             self.view.interrupted(run.findings)
             raise KeyboardInterrupt
         self.runs.append(run)
@@ -75,14 +84,14 @@ class Laboratory:
     def has_caches(self) -> bool:
         return self.guard is not None and self.guard.has_caches
 
-    def forget_caches_and(self, run: Run) -> None:
+    def forget_caches_and(self, run: Diagnosis) -> None:
         """From now on each run builds its own. `run` had the benefit of another's, so it does not count."""
-        self.runs.remove(run)
+        self.runs = [other for other in self.runs if other is not run]
         if self.guard:
             self.guard.stop_keeping_caches()
 
     def _let_the_clock_move(self) -> None:
         """Two fast runs could fall in one second, and hide a seed taken from int(time.time())."""
-        processes = self.runs[-1]._recording.processes if self.runs else []
+        processes = self.runs[-1].recording.processes if self.runs else []
         seeded = [event.time for process in processes for event in process.all(Seed)]
         time.sleep(max(0, math.ceil(max(seeded, default=0)) - time.time()))

@@ -1,21 +1,29 @@
-"""Finding out why runs differ, by rerunning the job with one remedy after another applied from outside."""
+"""Finding out why runs differ, by rerunning the job with one remedy after another applied from outside.
+
+A generator that was never seeded is only a suspect: its draws may not matter. So we seed it and look again.
+Say a job draws its run's name from `random`, and its noise from NumPy:
+
+    remedies                      two runs
+    random seeded                 still differ
+    random and NumPy seeded       agree
+    NumPy seeded                  agree, so `random` was innocent
+
+Remedies are added until the runs agree, and then each one that they agree without is taken away again.
+"""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from ..api.run import Run
-from ..diagnosis.passes import where
-from ..diagnosis.repeats import randomness, two_runs
-from ..diagnosis.repeats.differences import TRAINING_STAGES, Difference
+from ..diagnosis.repeats import hash_order, nondeterministic_op, runs_differ, two_runs, unseeded_rng
+from ..diagnosis.repeats.differences import TRAINING_STAGES, Difference, first_difference
 from ..diagnosis.repeats.first_op import DifferingOp
-from ..diagnosis.repeats.randomness import Suspect
-from ..diagnosis.repeats.two_runs import difference_in
-from ..records.events import Read
+from ..diagnosis.repeats.suspects import Suspect, suspects, with_its_line
+from ..diagnosis.single_run import Diagnosis
 from ..records.finding import Finding, Location, count, errors_in
 from ..records.recording import Recording
 from ..views.text import outcome_of
 from .laboratory import Laboratory, is_whole
-from .repeat import Pair, differing_pair
 
 MOST_REMEDIES = 8
 TRIES_FOR_A_RACE = 3
@@ -26,200 +34,229 @@ class RunFailed(Exception):
 
 
 @dataclass
-class Remedy:
-    """One of three: a generator to seed, an op to make deterministic, or else the hash seed to fix."""
+class Pair:
+    """Two runs that differ."""
 
+    first: Recording
+    second: Recording
+    difference: Difference
+
+
+def differing_pair(runs: Sequence[Diagnosis]) -> Pair | None:
+    """The first run and one that differs from it: in training if any does, else in what it printed."""
+    first = runs[0].recording
+    for compare in (first_difference, two_runs.difference_in):
+        for other in runs[1:]:
+            if difference := compare(first, other.recording):
+                return Pair(first, other.recording, difference)
+    return None
+
+
+@dataclass(eq=False)
+class Seeding:
     shown_by: Pair
-    suspect: Suspect | None = None
-    op: DifferingOp | None = None
-    entered_at: list[Location] = field(default_factory=list)  # where hash order reached the job
-
-    @property
-    def fixes_hash_seed(self) -> bool:
-        return not (self.suspect or self.op)
+    suspect: Suspect
 
     def __str__(self) -> str:
-        if self.suspect:
-            return f"{randomness.GENERATORS[self.suspect.generator][0]} seeded"
-        return "deterministic algorithms on" if self.op else "the hash seed fixed"
+        return f"{unseeded_rng.GENERATORS[self.suspect.generator].name} seeded"
+
+
+@dataclass(eq=False)
+class Determinism:
+    shown_by: Pair
+    op: DifferingOp
+
+    def __str__(self) -> str:
+        return "deterministic algorithms on"
+
+
+@dataclass(eq=False)
+class FixedHashSeed:
+    shown_by: Pair
+    entered_at: list[Location] = field(default_factory=list)  # where hash order reached the job
+
+    def __str__(self) -> str:
+        return "the hash seed fixed"
+
+
+Remedy = Seeding | Determinism | FixedHashSeed
+
+
+def _has(remedies: list[Remedy], kind: type) -> bool:
+    return any(isinstance(remedy, kind) for remedy in remedies)
+
+
+def _in_words(remedies: list[Remedy]) -> str:
+    return " and ".join(map(str, remedies))
 
 
 class Inquiry:
-    """Add remedies until the runs agree, then take away each one that they agree without."""
-
-    def __init__(self, laboratory: Laboratory, pair: Pair, difference: Difference, repeats: int) -> None:
-        self.laboratory, self.difference, self.repeats = laboratory, difference, max(2, repeats)
-        self.original = pair
-        self.pair: Pair | None = pair  # two runs that still differ under the remedies
-        self.remedies: list[Remedy] = []
-        self.agreeing: list[Recording] = []
-        self.trains = any(process.steps for process in pair[0].ranks.values())
-        self.resumed = self._read_its_own_file()
+    def __init__(self, laboratory: Laboratory, pair: Pair) -> None:
+        self._laboratory = laboratory
+        self._original = pair
+        self._trains = pair.first.steps > 0
+        self._remedies: list[Remedy] = []
+        self._left: Pair | None = pair  # two runs that still differ under the remedies
+        self.agreeing: list[Diagnosis] = []  # the runs that the remedies made agree
 
     def findings(self) -> list[Finding]:
-        if self.resumed:
-            return [self.resumed]
         try:
-            while (
-                self.pair and len(self.remedies) < MOST_REMEDIES and (remedy := self._next_remedy(self.pair))
-            ):
-                self.remedies.append(remedy)
-                self.pair = self._try(self.remedies)
-            for remedy in self.remedies[:-1] if self.pair is None else ():
-                fewer = [other for other in self.remedies if other is not remedy]
-                self.remedies = self.remedies if self._try(fewer) else fewer
+            self._add_remedies()
+            if self._left is None:
+                self._drop_needless_remedies()
         except RunFailed as failure:
-            if self.pair:  # otherwise the remedies are proved, and only one too many may be named
+            if self._left:  # otherwise the remedies are proved, and only one too many may be named
                 return self._graded([self._unconfirmed(str(failure))])
-        return self._graded(self._conclusions())
+        return self._graded(self._unresolved(self._left) if self._left else self._confirmed())
+
+    def _add_remedies(self) -> None:
+        while self._left and len(self._remedies) < MOST_REMEDIES:
+            remedy = self._remedy_for_a_generator(self._left) or self._remedy_from_the_ops()
+            if remedy is None:
+                return
+            self._remedies.append(remedy)
+            self._left = self._try(self._remedies)
+
+    def _drop_needless_remedies(self) -> None:
+        for remedy in self._remedies[:-1]:  # the last one made the difference
+            fewer = [other for other in self._remedies if other is not remedy]
+            if self._try(fewer) is None:
+                self._remedies = fewer
+
+    def _remedy_for_a_generator(self, pair: Pair) -> Remedy | None:
+        seeded = [remedy.suspect.stream for remedy in self._remedies if isinstance(remedy, Seeding)]
+        untried = (one for one in suspects(pair.first, pair.second, unsure=True) if one.stream not in seeded)
+        suspect = next(untried, None)
+        if suspect is None:
+            return None
+        if suspect.reason == "varying" and not _has(
+            self._remedies, FixedHashSeed
+        ):  # as with seed = hash(name)
+            return FixedHashSeed(pair, suspect.owner.locate(suspect.draw.seeded_at, depth=2))
+        if not suspect.draw.site:
+            [traced] = self._rerun("to find the line that draws", self._remedies, times=1)
+            suspect = with_its_line(suspect, traced.recording)
+        return Seeding(pair, suspect)
+
+    def _remedy_from_the_ops(self) -> Remedy | None:
+        """With no generator left to blame, find the op at which the runs part."""
+        for _ in range(TRIES_FOR_A_RACE):
+            pair = differing_pair(self._rerun("watching every op", self._remedies, times=2, level="ops"))
+            if pair is None:
+                continue
+            self._left = pair
+            found = two_runs.contrast(pair.first, pair.second).op
+            if found and found.is_nondeterministic:
+                return None if _has(self._remedies, Determinism) else Determinism(pair, found)
+            entered_at = found.process.locate(found.op.site) if found else []
+            return None if _has(self._remedies, FixedHashSeed) else FixedHashSeed(pair, entered_at)
+        return None
+
+    def _try(self, remedies: list[Remedy]) -> Pair | None:
+        """Return two runs that still differ, if there are any."""
+        times = len(self._laboratory.repeats)
+        stage = self._original.difference.stage
+        if _has(remedies, Determinism) or stage == "printed output":
+            times += 1  # a race can agree by luck, and so can a rounded time that was printed
+        runs = self._rerun(f"with {_in_words(remedies)}", remedies, times)
+        pair = differing_pair(runs)
+        # Once training agrees, a stray difference in what is printed or logged is another matter.
+        if pair and (pair.difference.stage in TRAINING_STAGES or stage not in TRAINING_STAGES):
+            return pair
+        self.agreeing = runs
+        return None
+
+    def _rerun(self, purpose: str, remedies: list[Remedy], times: int, level: str = "") -> list[Diagnosis]:
+        runs: list[Diagnosis] = []
+        while len(runs) < times:
+            run = self._laboratory.run(
+                purpose,
+                compared_with=runs,
+                runs_to_come=times - len(runs) - 1,
+                env={"PYTHONHASHSEED": "0"} if _has(remedies, FixedHashSeed) else {},
+                level=level or self._laboratory.job.settings.level,
+                trace=True,
+                reseed=[list(remedy.suspect.stream) for remedy in remedies if isinstance(remedy, Seeding)],
+                deterministic=_has(remedies, Determinism),
+            )
+            if not is_whole(run):
+                raise RunFailed(f"the rerun {purpose} {outcome_of(run.recording)}")
+            runs.append(run)
+        return runs
+
+    def _confirmed(self) -> list[Finding]:
+        findings = _findings_for(self._remedies)
+        runs = count(len(self.agreeing), "run")
+        for finding in findings:
+            finding.basis = "confirmed"
+            finding.notes.append(f"with {_in_words(self._remedies)} from outside, {runs} agreed bit for bit")
+        return findings
 
     def _unconfirmed(self, why: str) -> Finding:
-        """What the two runs show by themselves."""
-        finding = two_runs.findings_for(*self.original, two_runs.contrast(*self.original))[0]
+        """What the first two runs show by themselves."""
+        first, second = self._original.first, self._original.second
+        finding = two_runs.likely_cause(
+            first, second, two_runs.contrast(first, second), self._original.difference
+        )
         finding.notes.append(f"{why}, so no cause could be confirmed")
         return finding
 
+    def _unresolved(self, pair: Pair) -> list[Finding]:
+        """No set of remedies made the runs agree. Name those that helped, and then what is left."""
+        left = two_runs.contrast(pair.first, pair.second).difference or pair.difference
+        afterwards = [*(remedy.shown_by.difference for remedy in self._remedies[1:]), left]
+        helpful = [remedy for remedy, after in zip(self._remedies, afterwards) if _helped(remedy, after)]
+        findings = _findings_for(helpful)
+        if _has(helpful, Determinism):
+            findings[-1].notes.append("the runs still differed with deterministic algorithms on")
+            return findings
+        if self._trains and left.stage == "printed output":
+            return findings
+        advice = "look for a clock, a process id, a file listing or another library's generator"
+        rest = runs_differ.describe(left, advice)
+        runs_differ.add_where_they_part(rest, left)
+        if self._remedies:
+            rest.notes.append(f"they still differed with {_in_words(self._remedies)}")
+        if left.stage == "printed output":
+            rest.severity = "note"  # as likely a time or an id as anything that matters
+        elif self._trains and left.stage not in TRAINING_STAGES:
+            rest.severity = "note"
+            rest.notes.append("the weights, batches and gradients were identical")
+        return [*findings, rest]
+
     def _graded(self, findings: list[Finding]) -> list[Finding]:
         """A draw that only picks which sample is shown does the training no harm."""
-        if self.trains and self.difference.stage == "printed output":
+        if self._trains and self._original.difference.stage == "printed output":
             for finding in errors_in(findings):
                 finding.severity = "note"
                 finding.notes.append("only what is printed differs: the training was identical")
         return findings
 
-    def _record(
-        self, purpose: str, remedies: list[Remedy], times: int, *, ops: bool = False
-    ) -> list[Recording]:
-        pins_hash_seed = any(remedy.fixes_hash_seed for remedy in remedies)
-        runs: list[Run] = []
-        for _ in range(times):
-            run = self.laboratory.run(
-                purpose,
-                compared_with=runs,
-                runs_to_come=times - len(runs) - 1,
-                env={"PYTHONHASHSEED": "0"} if pins_hash_seed else {},
-                level="ops" if ops else self.laboratory.job.settings.level,
-                trace=True,
-                reseed=[remedy.suspect.key for remedy in remedies if remedy.suspect],
-                deterministic=any(remedy.op for remedy in remedies),
-            )
-            if not is_whole(run):
-                raise RunFailed(f"the rerun {purpose} {outcome_of(run._recording)}")
-            runs.append(run)
-        return [run._recording for run in runs]
 
-    def _try(self, remedies: list[Remedy]) -> Pair | None:
-        """Return two runs that still differ, if there are any."""
-        # A race can agree by luck, and so can a rounded time that was printed.
-        times = self.repeats + (any(r.op for r in remedies) or self.difference.stage == "printed output")
-        recordings = self._record("with " + " and ".join(map(str, remedies)), remedies, times)
-        pair = differing_pair(recordings)
-        # Once training agrees, a stray difference in what is printed or logged is another matter.
-        left = pair and difference_in(*pair)
-        if left and (left.stage in TRAINING_STAGES or self.difference.stage not in TRAINING_STAGES):
-            return pair
-        self.agreeing = recordings
-        return None
+def _helped(remedy: Remedy, after: Difference) -> bool:
+    """Whether its cause was seen directly, or it put the first difference off."""
+    if isinstance(remedy, Determinism):
+        return True
+    before = remedy.shown_by.difference
+    if before.stage == after.stage:
+        return before.stage == "printed output" and len(after.names) < len(before.names)
+    return (before.step or 0) <= (math.inf if after.step is None else after.step)
 
-    def _next_remedy(self, pair: Pair) -> Remedy | None:
-        tried = [remedy.suspect.key for remedy in self.remedies if remedy.suspect]
-        hash_tried = any(remedy.fixes_hash_seed for remedy in self.remedies)
-        for suspect in randomness.suspects(*pair, unsure=True):
-            if suspect.key not in tried:
-                if suspect.reason == "varying" and not hash_tried:  # as with seed = hash(name)
-                    return Remedy(pair, entered_at=suspect.owner.locate(suspect.draw.seeded_at, 2))
-                if not suspect.draw.site:
-                    [traced] = self._record("to find the line that draws", self.remedies, 1)
-                    suspect = randomness.with_its_line(suspect, traced)
-                return Remedy(pair, suspect=suspect)
-        for _ in range(TRIES_FOR_A_RACE):
-            a, b = self._record("watching every op", self.remedies, 2, ops=True)
-            if difference_in(a, b):
-                self.pair, op = (a, b), two_runs.contrast(a, b).op
-                if op and op.is_nondeterministic:
-                    return None if any(remedy.op for remedy in self.remedies) else Remedy((a, b), op=op)
-                entered_at = op.process.locate(op.op.site) if op else []
-                return None if hash_tried else Remedy((a, b), entered_at=entered_at)
-        return None
 
-    def _read_its_own_file(self) -> Finding | None:
-        """Only with --in-place can a run find what the one before it wrote."""
-        if self.laboratory.guard:
-            return None
-        second = self.original[1]
-        began = min(process.start.time for process in second.processes)
-        reads = [(process, read) for process in second.processes for read in process.all(Read)]
-        reads = [(process, read) for process, read in reads if read.written < began]
-        if not reads or self.difference.stage == "printed output":
-            return None
-        process, read = reads[0]
-        finding = Finding(
-            "runs-differ",
-            "note",
-            f"the second run read {read.path}, which the first run wrote, "
-            "so the two cannot be expected to agree",
-            locations=process.locate(read.site),
-            notes=[f"it was opened at {where(read.site)}"],
-            help=("leave out --in-place, so that each run starts from the same files"),
-        )
-        two_runs.describe_start(finding, self.difference)
-        finding.notes.append(f"the runs first differ {self.difference}")
-        return finding
-
-    def _conclusions(self) -> list[Finding]:
-        if self.pair is None:
-            findings = self._name(self.remedies)
-            proof = (
-                f"with {' and '.join(map(str, self.remedies))} from outside, "
-                f"{count(len(self.agreeing), 'run')} agreed bit for bit"
-            )
-            for finding in findings:
-                finding.basis = "confirmed"
-                finding.notes.append(proof)
-            return findings
-        left = two_runs.contrast(*self.pair).difference or difference_in(*self.pair) or self.difference
-        findings = self._name([remedy for remedy in self.remedies if self._helped(remedy, left)])
-        if any(finding.kind == "nondeterministic-op" for finding in findings):
-            findings[-1].notes.append("the runs still differed with deterministic algorithms on")
-            return findings
-        rest = two_runs.unexplained(
-            left, "look for a clock, a process id, a file listing or another library's generator"
-        )
-        two_runs.describe_start(rest, left)
-        rest.notes += [f"they still differed with {' and '.join(map(str, self.remedies))}"] * bool(
-            self.remedies
-        )
-        if left.stage == "printed output" or (self.trains and left.stage not in TRAINING_STAGES):
-            rest.severity = "note"  # as likely a time or an id as anything that matters
-            rest.notes += ["the weights, batches and gradients were identical"] * self.trains
-        return findings + [rest] * (left.stage != "printed output" or not self.trains)
-
-    def _helped(self, remedy: Remedy, left: Difference) -> bool:
-        """With no proof to be had, keep what was seen directly, or what put the first difference off."""
-        before = difference_in(*remedy.shown_by)
-        later = [r.shown_by for r in self.remedies[self.remedies.index(remedy) + 1 :]]
-        after = difference_in(*later[0]) if later else left
-        if remedy.op or before is None or after is None:
-            return remedy.op is not None
-        if before.stage == after.stage == "printed output":
-            return len(after.names) < len(before.names)
-        return before.stage != after.stage and (before.step or 0) <= (
-            math.inf if after.step is None else after.step
-        )
-
-    def _name(self, remedies: list[Remedy]) -> list[Finding]:
-        findings: dict[str, Finding] = {}
-        for remedy in remedies:
-            if remedy.suspect:
-                reason = remedy.suspect.reason
-                alike = [r.suspect for r in remedies if r.suspect and r.suspect.reason == reason]
-                key, finding = reason, randomness.unseeded(alike)
-            elif remedy.op:
-                key, finding = "op", two_runs.nondeterministic(remedy.op)
-            else:
-                key, finding = "hash", randomness.hash_order(*remedy.shown_by, remedy.entered_at)
-            if key not in findings:
-                two_runs.describe_start(
-                    findings.setdefault(key, finding), difference_in(*remedy.shown_by) or self.difference
-                )
-        return list(findings.values())
+def _findings_for(remedies: list[Remedy]) -> list[Finding]:
+    """One for each remedy, except that generators which went wrong in one way share theirs."""
+    findings = []
+    seeded = [remedy.suspect for remedy in remedies if isinstance(remedy, Seeding)]
+    for remedy in remedies:
+        if isinstance(remedy, Seeding):
+            alike = [suspect for suspect in seeded if suspect.reason == remedy.suspect.reason]
+            if alike[0] is not remedy.suspect:
+                continue
+            finding = unseeded_rng.describe(alike)
+        elif isinstance(remedy, Determinism):
+            finding = nondeterministic_op.describe(remedy.op)
+        else:
+            finding = hash_order.describe(remedy.shown_by.first, remedy.shown_by.second, remedy.entered_at)
+        runs_differ.add_where_they_part(finding, remedy.shown_by.difference)
+        findings.append(finding)
+    return findings

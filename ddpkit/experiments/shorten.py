@@ -17,16 +17,19 @@ import statistics
 from collections import Counter
 from dataclasses import dataclass, field
 
-from ..api.run import Run
-from ..diagnosis.epochs import Epoch, epochs_of
+from ..diagnosis.checklist import coverage
+from ..diagnosis.epochs import epochs_of, training_epochs
 from ..diagnosis.hangs.failures import culprits
 from ..diagnosis.hangs.matching import Pairing
-from ..diagnosis.single_run import coverage
-from ..records.events import Cut, End, Step, UnequalCut
-from ..records.finding import Finding, count, errors_in
+from ..diagnosis.single_run import Diagnosis
+from ..records.events import Cut, End, EpochEdge, Step, UnequalCut
+from ..records.finding import Finding, Location, count, errors_in
+from ..records.kinds import COLLECTIVE_MISMATCH, NOT_CHECKED, REPLICA_DRIFT
+from ..records.outcomes import Failed, Outcome, Passed, Skipped
 from ..records.process import Process
-from .laboratory import Laboratory
+from .laboratory import Laboratory, is_whole
 
+NOT_REACHED = "no epoch's end was reached"
 EPOCHS = 2
 FIRST_STEPS = 2  # are the same as in the first run, as the cut comes after them
 FEWEST_BATCHES = 8
@@ -45,7 +48,7 @@ COUNTING_LINE = re.compile(r"(assert|raise)\b|.*\[[^\]]*[A-Za-z_][^\]]*:[^\]]*[A
 class Shortened:
     """What came of trying to reach an epoch's end."""
 
-    run: Run | None = None
+    run: Diagnosis | None = None
     findings: list[Finding] = field(default_factory=list)  # only those that the first run lacks
     needed: bool = True
     reason: str = ""  # why no epoch's end was checked; empty if one was, or if that was not needed
@@ -91,38 +94,53 @@ class Plan:
         return f"{cut} of {max(ranks):,} were cut from the middle of each, on every rank"
 
 
-def reach_the_end(laboratory: Laboratory, first_run: Run) -> Shortened:
+def ask(laboratory: Laboratory) -> Outcome:
+    first, options = laboratory.repeats[0], laboratory.options
+    covered = coverage(first.recording)
+    if covered.reached_end:
+        return Passed("the job ran to its end")
+    if covered.epochs:
+        return Passed(count(covered.epochs, "epoch"))
+    is_to_run_once = options.in_place and options.repeats == 1
+    if is_to_run_once or not is_whole(laboratory.repeats[-1]):
+        return Skipped(NOT_REACHED)
+    shortened = reach_the_end(laboratory, first)
+    laboratory.shortened_epochs = shortened.epochs
+    if errors_in(shortened.findings):
+        return Failed(shortened.findings)
+    if shortened.epochs and not shortened.reason:
+        return Passed(count(shortened.epochs, "shortened epoch"), shortened.findings)
+    return Skipped(f"{NOT_REACHED}: {shortened.reason}", shortened.findings)
+
+
+def reach_the_end(laboratory: Laboratory, first_run: Diagnosis) -> Shortened:
     """Run through two shortened epochs, if the step limit ended `first_run` inside its first."""
-    if first_run.outcome != "step-limit" or coverage(first_run._recording)["epochs"]:
+    if first_run.recording.info.outcome != "step-limit" or coverage(first_run.recording).epochs:
         return Shortened(needed=False)
-    ranks = list(first_run._recording.ranks.values())
+    ranks = list(first_run.recording.ranks.values())
     if reason := _obstacle(ranks):
         return Shortened(reason=reason)
     return _follow(laboratory, _plan(ranks), first_run)
 
 
-def _follow(laboratory: Laboratory, plan: Plan, first_run: Run) -> Shortened:
+def _follow(laboratory: Laboratory, plan: Plan, first_run: Diagnosis) -> Shortened:
     run = _run_shortened(laboratory, plan, "with shortened epochs")
-    result = Shortened(run, _new_findings(run, first_run), epochs=int(coverage(run._recording)["epochs"]))
+    result = Shortened(run, _new_findings(run, first_run), epochs=coverage(run.recording).epochs)
     for finding in result.findings:
         finding.notes.append(
             f"this came from a run with shortened epochs, and steps count as in that run: {plan}"
         )
-    if run.outcome == "failed" and _is_in_doubt(run):
+    if run.recording.info.outcome == "failed" and _is_in_doubt(run):
         return _put_to_the_test(laboratory, plan, first_run, run, result)
-    if run.outcome == "timed-out":
+    if run.recording.info.outcome == "timed-out":
         return Shortened(run, reason="the run with shortened epochs timed out")
     if not result.epochs and not errors_in(result.findings):
         result.reason = "no epoch ended even in a run with shortened epochs"
     return result
 
 
-def _training(process: Process) -> list[Epoch]:
-    return [epoch for epoch in epochs_of(process) if epoch.trained]
-
-
 def _obstacle(ranks: list[Process]) -> str:
-    epochs = [epoch for process in ranks for epoch in _training(process)]
+    epochs = [epoch for process in ranks for epoch in training_epochs(process)]
     if not epochs:
         return "the batches come from no DataLoader, so there is no epoch to shorten"
     if all(epoch.length is None for epoch in epochs):
@@ -131,12 +149,12 @@ def _obstacle(ranks: list[Process]) -> str:
 
 
 def _plan(ranks: list[Process]) -> Plan:
-    by_rank = [[epoch.length for epoch in _training(process) if epoch.length] for process in ranks]
+    by_rank = [[epoch.length for epoch in training_epochs(process) if epoch.length] for process in ranks]
     by_loader = [[length for length in loader if length] for loader in itertools.zip_longest(*by_rank)]
     finished = [epoch for process in ranks for epoch in epochs_of(process) if epoch.complete]
 
     # Gradient accumulation takes several batches for a step, and a GAN several steps for a batch.
-    epoch = next(epoch for process in ranks for epoch in _training(process) if epoch.length)
+    epoch = next(epoch for process in ranks for epoch in training_epochs(process) if epoch.length)
     batches_by_step = Counter(batch.step for batch in epoch.batches)
     gaps = [later - earlier for earlier, later in itertools.pairwise(batches_by_step)]
     batches_a_step = statistics.median_low(batches_by_step.values())
@@ -150,64 +168,68 @@ def _plan(ranks: list[Process]) -> Plan:
     )
 
 
-def _run_shortened(laboratory: Laboratory, plan: Plan, purpose: str) -> Run:
+def _run_shortened(laboratory: Laboratory, plan: Plan, purpose: str) -> Diagnosis:
     return laboratory.run(purpose, shorten=plan.settings(), steps=plan.short_steps)
 
 
-def _new_findings(run: Run, first_run: Run) -> list[Finding]:
-    """A headline may hold a count, so an error is known by its kind."""
+def _new_findings(run: Diagnosis, first_run: Diagnosis) -> list[Finding]:
+    """An error is known by its kind, and a note by its kind and lines: their words may hold a count."""
     known_errors = {finding.kind for finding in errors_in(first_run.findings)}
-    known_notes = {finding.headline for finding in first_run.findings}
+    known_notes = [_identity(finding) for finding in first_run.findings]
     return [
         dataclasses.replace(finding, notes=list(finding.notes))
         for finding in run.findings
-        if finding.kind not in known_errors and finding.headline not in known_notes
+        if finding.kind not in known_errors and _identity(finding) not in known_notes
         if not _is_drift_from_the_start(finding)
     ]
 
 
+def _identity(finding: Finding) -> tuple[str, set[Location]]:
+    return finding.kind, set(finding.locations)
+
+
 def _is_drift_from_the_start(finding: Finding) -> bool:
     """The first run saw those steps too, and more of what followed, such as weights averaged now and then."""
-    return finding.kind == "replica-drift" and finding.step is not None and finding.step <= FIRST_STEPS
+    return REPLICA_DRIFT.includes(finding) and finding.step is not None and finding.step <= FIRST_STEPS
 
 
-def _crashed(run: Run) -> list[Process]:
+def _crashed(run: Diagnosis) -> list[Process]:
     """The processes whose failure is the run's finding. Calls that do not match are not among them."""
-    if not any(finding.kind == "collective-mismatch" for finding in run.findings):
-        return culprits(run._recording.ranks) or [p for p in run._recording.processes if p.state == "failed"]
+    if not any(map(COLLECTIVE_MISMATCH.includes, run.findings)):
+        return culprits(run.recording.ranks) or [p for p in run.recording.processes if p.state == "failed"]
     return []
 
 
-def _was_cut_unequally(run: Run) -> bool:
+def _was_cut_unequally(run: Diagnosis) -> bool:
     """Whether ranks lost different numbers of batches, or disagree on a size after losing mixed sizes."""
-    processes = run._recording.processes
+    processes = run.recording.processes
     if any(process.all(UnequalCut) for process in processes):
         return True
     if all(cut.one_size for process in processes for cut in process.all(Cut)):
         return False
-    ranks = run._recording.ranks
+    ranks = run.recording.ranks
     clash = Pairing(ranks).first_clash()
     return clash is not None and len({ranks[rank].calls[at].site for rank, at in clash.calls.items()}) == 1
 
 
-def _is_in_doubt(run: Run) -> bool:
+def _is_in_doubt(run: Diagnosis) -> bool:
     """Ranks that lost the same batches still make the same calls, so a mismatch is the script's own."""
     return bool(_crashed(run)) or _was_cut_unequally(run)
 
 
 def _put_to_the_test(
-    laboratory: Laboratory, plan: Plan, first_run: Run, run: Run, result: Shortened
+    laboratory: Laboratory, plan: Plan, first_run: Diagnosis, run: Diagnosis, result: Shortened
 ) -> Shortened:
     if not errors_in(result.findings):  # as when a rehearsal meets what only a GPU can run
         return dataclasses.replace(result, reason="the run with shortened epochs could not go on")
     failure = errors_in(result.findings)[0]
     if _seconds_a_step(first_run) * plan.whole_steps < CHEAP_SECONDS:
         whole = laboratory.run("with whole epochs", steps=plan.whole_steps)
-        epochs = int(coverage(whole._recording)["epochs"])
+        epochs = coverage(whole.recording).epochs
         findings = _new_findings(whole, first_run)
         for finding in findings:
             finding.notes.append("a run with shortened epochs failed, and this came from one with whole ones")
-        if whole.outcome != "timed-out" and (epochs or errors_in(findings)):
+        if whole.recording.info.outcome != "timed-out" and (epochs or errors_in(findings)):
             return Shortened(whole, findings, epochs=epochs)
     if _is_no_matter_of_counting(laboratory, plan, run):
         failure.notes.append("it failed in the same way with epochs of another length")
@@ -216,20 +238,20 @@ def _put_to_the_test(
     if not result.epochs and plan.keep < roomy.keep:
         return _follow(laboratory, roomy, first_run)
     reason = "the run with shortened epochs failed, and the shortening may be why"
-    doubt = Finding("not-checked", "note", reason, failure.ranks, locations=failure.locations)
+    doubt = NOT_CHECKED.finding(reason, ranks=failure.ranks, locations=failure.locations)
     doubt.notes.append(failure.headline)
     doubt.help = "check whole epochs with --steps 0"
     return Shortened(run, [doubt], reason=reason)
 
 
-def _seconds_a_step(run: Run) -> float:
-    steps = max((process.all(Step) for process in run._recording.ranks.values()), key=len)
+def _seconds_a_step(run: Diagnosis) -> float:
+    steps = max((process.all(Step) for process in run.recording.ranks.values()), key=len)
     if len(steps) < 2:
         return math.inf
     return float(steps[-1].time - steps[0].time) / (len(steps) - 1)
 
 
-def _is_no_matter_of_counting(laboratory: Laboratory, plan: Plan, run: Run) -> bool:
+def _is_no_matter_of_counting(laboratory: Laboratory, plan: Plan, run: Diagnosis) -> bool:
     crashed = _crashed(run)
     if not crashed or _looks_like_counting(crashed[0]):
         return False
@@ -240,13 +262,13 @@ def _is_no_matter_of_counting(laboratory: Laboratory, plan: Plan, run: Run) -> b
 
 def _looks_like_counting(process: Process) -> bool:
     end = process.end
-    if not process.all(Cut) or end.how != "raised":  # the first run got further, or it gave up
+    if not process.all(Cut) or end is None or end.how != "raised":  # the first run got further, or it gave up
         return True
-    if end.error.startswith("ValueError") and process.last("epoch").get("complete"):
+    if end.error.startswith("ValueError") and any(edge.complete for edge in process.all(EpochEdge)[-1:]):
         return True  # after the loop: a metric may miss a class that was cut out
     line = end.site[0].source if end.site else ""
     return bool(COUNTING_ERROR.match(end.error) or COUNTING_LINE.match(line))
 
 
 def _ending(process: Process) -> tuple[object, object]:
-    return process.end.error, process.site_of_last(End)
+    return process.error, process.site_of_last(End)

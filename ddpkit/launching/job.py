@@ -10,6 +10,7 @@ from typing import Any
 
 from ..probes.settings import LEVELS, Settings
 from ..records.errors import BadInput
+from ..records.info import Info
 
 MOST_RANKS = 64
 RANK_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
@@ -20,7 +21,7 @@ class Job:
     task: dict[str, Any]  # what a new process is to run; see rank.py
     world_size: int | None  # None: one process, which starts its ranks itself
     settings: Settings
-    info: dict[str, Any]
+    info: Info
     threads: int | None = 1
     env: dict[str, str] = field(default_factory=dict)
     timeout: float | None = None

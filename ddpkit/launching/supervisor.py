@@ -14,7 +14,8 @@ from typing import Any
 
 import psutil
 
-from ..diagnosis.single_run import Standing, standing
+from ..diagnosis.hangs.standing import standing
+from ..diagnosis.observed import Standing
 from ..probes.settings import VARIABLE
 from ..records.events import ChildExit, Exit, RendezvousFile
 from ..records.process import Process
@@ -63,13 +64,16 @@ class Supervisor:
         self.exit_codes: dict[int, int | None] = {}
         self.vanished: dict[Process, float] = {}
         self.began = time.monotonic()
-        info: dict[str, Any] = {
-            "world_size": job.world_size,
-            "watch": job.settings.level,
-            "timeout": job.timeout,
-        }
-        info |= {"hash_seeds": [nursery.hash_seed for nursery in nurseries], "outcome": "running"}
-        self.recording = Recording({**job.info, **info, "rehearsal": bool(job.settings.rehearsed_gpus)})
+        info = dataclasses.replace(
+            job.info,
+            outcome="running",
+            world_size=job.world_size,
+            watch=job.settings.level,
+            timeout=job.timeout,
+            rehearsal=bool(job.settings.rehearsed_gpus),
+            hash_seeds=[nursery.hash_seed for nursery in nurseries],
+        )
+        self.recording = Recording(info)
         self.follower = Follower(folder, self.recording)
 
     def start(self, environment: dict[str, str]) -> None:
@@ -262,7 +266,8 @@ class Supervisor:
             standing(recording).fatal or any(p.state == "failed" for p in self._ranks())
         ):
             outcome = "failed"
-        recording.info.update(outcome=outcome, seconds=time.monotonic() - self.began)
+        recording.info.outcome = outcome
+        recording.info.seconds = time.monotonic() - self.began
         files = [self.folder / f"{name}.result" for name in self.names if self.job.payload]
         recording.results = [
             shipping.read_result(file, self.job.classes) if file.exists() else None for file in files

@@ -16,6 +16,7 @@ from typing import Any
 
 from ..probes.settings import UNDER_COMMAND
 from ..records.errors import BadInput
+from ..records.info import Info
 from . import commands, shipping
 from .job import MOST_RANKS, Job, one_of, seconds, variables, watch_settings, whole_number
 from .placement import place
@@ -36,7 +37,7 @@ def _job(options: Mapping[str, Any], allowed: tuple[str, ...], world_size: Any, 
         task={},
         world_size=None if world_size is ... else whole_number("world_size", world_size, 1, MOST_RANKS),
         settings=watch_settings(options.get("watch", "steps")),
-        info={},
+        info=Info(),
         threads=None if threads is ... else whole_number("threads", threads, 1, 1024),
         env=variables(options.get("env")),
         timeout=seconds(options.get("timeout")),
@@ -65,15 +66,15 @@ def function_job(function: Callable[..., Any], options: Mapping[str, Any]) -> Jo
     job.payload, job.classes, job.cells = shipping.pack(function, args, dict(kwargs))
     init = one_of("init", options.get("init", True), (False, True))
     job.task = {"kind": "function", "init": init, "path": list(sys.path), **dataclasses.asdict(placement)}
-    job.info = {
-        "target": shipping.name_of(function),
-        "function": True,
-        "arguments": _shown_arguments(function, args, kwargs),
-        "placement": str(placement),
-        "devices": list(placement.devices),
-        "backend": placement.backend,
-        "launcher_flags": flags(),
-    }
+    job.info = Info(
+        target=shipping.name_of(function),
+        function=True,
+        arguments=_shown_arguments(function, args, kwargs),
+        placement=str(placement),
+        devices=list(placement.devices),
+        backend=placement.backend,
+        launcher_flags=flags(),
+    )
     return job
 
 
@@ -141,8 +142,9 @@ def _command_job(command: commands.Command, options: Mapping[str, Any], shown: s
     job.ranks_asked_for = command.ranks_asked_for
     job.source = source.decode(errors="replace")
     job.script = command.script
-    job.info = {"target": shown, "args": command.words[1:], "sha256": hashlib.sha256(source).hexdigest()}
-    job.info.command = True
+    job.info = Info(
+        target=shown, args=command.words[1:], sha256=hashlib.sha256(source).hexdigest(), command=True
+    )
     return job
 
 
@@ -163,7 +165,7 @@ def script_job(target: str | os.PathLike[str], options: Mapping[str, Any]) -> Jo
     job.cold = job.cold or _needs_new_interpreter(path)
     job.script, job.source = path, path.read_text(errors="replace")
     source_hash = hashlib.sha256(path.read_bytes()).hexdigest()
-    job.info = {"target": os.fspath(target), "args": job.task["args"], "sha256": source_hash}
+    job.info = Info(target=os.fspath(target), args=job.task["args"], sha256=source_hash)
     return job
 
 

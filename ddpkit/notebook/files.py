@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-_HERE = Path(__file__).resolve().parent
-_ROOT = _HERE / "bundled" if (_HERE / "bundled").is_dir() else _HERE.parents[1]
+_PACKAGE = Path(__file__).resolve().parents[1]
+_ROOT = _PACKAGE / "bundled" if (_PACKAGE / "bundled").is_dir() else _PACKAGE.parent
 
 NOTEBOOKS = _ROOT / "notebooks"
 DATA = _ROOT / "data"

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from ..api.run import Run
-from ..diagnosis.single_run import Standing
+from ..diagnosis.observed import Standing
 from ..launching.job import MOST_RANKS, Job, whole_number
 from ..launching.supervisor import run_job
 from ..launching.targets import function_job
@@ -73,9 +73,10 @@ class Experiment:
     ) -> bool:
         """One after the other, so that neither disturbs the other's threads. Return whether both ran out."""
         for side in self.sides:
-            run = Run(run_job(self.jobs[side.name], partial(progress, side), stop))
+            recording = run_job(self.jobs[side.name], partial(progress, side), stop)
+            run = Run(recording)
             self.runs[side.name].append(run)
-            side.recordings.append(run._recording)
+            side.recordings.append(recording)
             side.findings.append(run.findings)
             if run.outcome == "interrupted":
                 return False

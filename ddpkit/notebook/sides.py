@@ -7,6 +7,7 @@ from ..diagnosis.repeats.differences import Difference
 from ..diagnosis.repeats.likeness import likeness
 from ..diagnosis.repeats.two_runs import contrast, difference_in, findings_for
 from ..records.finding import Finding, count, errors_in
+from ..records.kinds import RUNS_DIFFER
 from ..records.recording import Recording
 from ..views import curves, maps, markup, status, text
 from ..views.results import tone_of
@@ -53,7 +54,7 @@ def judge(a: Side, b: Side) -> Verdict:
     pair = a.recordings[-1], b.recordings[-1]
     found = contrast(*pair)
     # Runs that were set up to differ are not at fault for it; only a cause of another kind is news.
-    findings = [finding for finding in findings_for(*pair, found) if finding.kind != "runs-differ"]
+    findings = [finding for finding in findings_for(*pair, found) if not RUNS_DIFFER.includes(finding)]
     difference = found.difference
     if found.identical:
         compared = f"Compared: {', '.join(found.likeness.compared)}."
@@ -147,7 +148,7 @@ def telling_tab(sides: Sequence[Side], verdict: Verdict) -> str:
         return "Curves"
     if "replica-drift" in kinds:
         return "Replica drift"
-    return "Differences" if verdict.difference and all(map(text.steps_taken, runs)) else "Timeline"
+    return "Differences" if verdict.difference and all(run.steps for run in runs) else "Timeline"
 
 
 def static_bundle(sides: Sequence[Side], verdict: Verdict, figure_html: str) -> dict[str, str]:

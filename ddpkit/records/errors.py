@@ -1,7 +1,9 @@
 """The errors that a user can mend by changing what they handed us."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 
 class BadInput(ValueError):
@@ -19,3 +21,15 @@ def writing(path: object) -> Iterator[None]:
         yield
     except OSError as error:
         raise BadInput(f"cannot write {path}: {error.strerror or error}") from None
+
+
+def check_writable(file: Path | None, script: Path | None = None) -> None:
+    """Refuse before the job runs, so that its result is not lost afterwards."""
+    if file is None:
+        return
+    if file.is_dir():
+        raise BadInput(f"cannot write {file}: it is a folder")
+    if not file.parent.is_dir() or not os.access(file.parent, os.W_OK):
+        raise BadInput(f"cannot write {file}: its folder is missing or read-only")
+    if file.suffix == ".py" or (script and file.resolve() == script.resolve()):
+        raise BadInput(f"will not write over the script {file}; name a file for the output")

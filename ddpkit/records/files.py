@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-MOST_NAMES = 4
+from .finding import listed
 
 
 @dataclass
@@ -18,16 +18,9 @@ class FileChanges:
     def lines(self) -> list[str]:
         lines = []
         if self.put_back:
-            lines.append(f"put back as before the check: {_listed(self.put_back)}")
+            lines.append(f"put back as before the check: {listed(self.put_back)}")
         if self.moved:
-            lines.append(f"moved to {self.moved_to}, so that no run resumes from it: {_listed(self.moved)}")
+            lines.append(f"moved to {self.moved_to}, so that no run resumes from it: {listed(self.moved)}")
         if self.stayed:
-            lines.append(f"new, and left in place: {_listed(self.stayed)}")
+            lines.append(f"new, and left in place: {listed(self.stayed)}")
         return lines + self.warnings
-
-
-def _listed(paths: list[str]) -> str:
-    shown = ", ".join(paths[:MOST_NAMES])
-    if len(paths) > MOST_NAMES:
-        return f"{shown} and {len(paths) - MOST_NAMES:,} more"
-    return shown

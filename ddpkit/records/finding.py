@@ -1,14 +1,17 @@
 """A finding: one cause, the user's lines, and the fix."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from .printable import printable
 
 MOST_LOCATIONS_SHOWN = 10
 MOST_LINES = 6
 MOST_SPANS_SHOWN = 6
+MOST_NAMES = 4
+
+Severity = Literal["error", "note"]
 
 
 @dataclass(frozen=True)
@@ -29,41 +32,50 @@ class Finding:
     """One cause. The attributes are the fields of the JSON report."""
 
     kind: str
-    severity: Literal["error", "note"]
+    severity: Severity
     headline: str
     ranks: list[int] = field(default_factory=list)
     step: int | None = None
     locations: list[Location] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     help: str = ""
-    basis: Literal["observed", "confirmed", "predicted", "simulated"] = "observed"
+    basis: Literal["observed", "confirmed", "predicted"] = "observed"
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
 
     def __str__(self) -> str:
-        basis = "" if self.basis == "observed" else f" ({self.basis})"
+        lines = [f"{self.severity}[{self.kind}]: {self.headline}"]
+        if self.basis != "observed":
+            lines[0] += f" ({self.basis})"
         rows = location_rows(self)
-        widths = [max((len(row[column]) for row in rows), default=0) for column in (0, 1)]
-        lines = [f"{self.severity}[{self.kind}]: {self.headline}{basis}"]
-        lines += [f"  {who:{widths[0]}}   {where:{widths[1]}}   {source}" for who, where, source in rows]
+        who_width = max((len(row.who) for row in rows), default=0)
+        where_width = max((len(row.where) for row in rows), default=0)
+        lines += [f"  {row.who:{who_width}}   {row.where:{where_width}}   {row.source}" for row in rows]
         lines += ["  note: " + note.replace("\n", "\n        ") for note in self.notes]
-        lines += [f"  help: {self.help}"] if self.help else []
+        if self.help:
+            lines.append(f"  help: {self.help}")
         return printable("\n".join(lines))
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         printer.text(str(self))
 
 
-def location_rows(finding: Finding) -> list[tuple[str, str, str]]:
-    """Who, where and the source text, with the ranks that share a line on one row."""
+class LocationRow(NamedTuple):
+    who: str
+    where: str
+    source: str
+
+
+def location_rows(finding: Finding) -> list[LocationRow]:
+    """The ranks that share a line go on one row."""
     ranks_at: dict[tuple[str, str], list[int | None]] = {}
     for at in finding.locations:
         ranks_at.setdefault((str(at), at.source), []).append(at.rank)
     rows = []
     for (where, source), ranks in list(ranks_at.items())[:MOST_LOCATIONS_SHOWN]:
         known = [rank for rank in ranks if rank is not None]
-        rows.append((name_ranks(known) if known else "parent", where, source))
+        rows.append(LocationRow(name_ranks(known) if known else "parent", where, source))
     return rows
 
 
@@ -84,8 +96,16 @@ def name_ranks(ranks: Iterable[int]) -> str:
 
 def count(number: int, noun: str) -> str:
     """'1 step', '7 steps', '2 batches'."""
-    ending = "" if number == 1 else "es" if noun.endswith(("batch", "ss")) else "s"
+    if number == 1:
+        return f"1 {noun}"
+    ending = "es" if noun.endswith(("batch", "ss")) else "s"
     return f"{number:,} {noun}{ending}"
+
+
+def listed(names: Sequence[str], most: int = MOST_NAMES) -> str:
+    """'a, b' or 'a, b, c, d and 7 more'."""
+    shown = ", ".join(names[:most])
+    return f"{shown} and {len(names) - most:,} more" if len(names) > most else shown
 
 
 def few(locations: Iterable[Location]) -> list[Location]:
@@ -97,3 +117,15 @@ def few(locations: Iterable[Location]) -> list[Location]:
 
 def errors_in(findings: Iterable[Finding]) -> list[Finding]:
     return [finding for finding in findings if finding.severity == "error"]
+
+
+def errors_first(findings: Iterable[Finding]) -> list[Finding]:
+    return sorted(findings, key=lambda finding: finding.severity != "error")
+
+
+def distinct(findings: Iterable[Finding]) -> list[Finding]:
+    """Without those that would only say the same again, as each of several rounds or runs may."""
+    first_of_each: dict[tuple[str, str], Finding] = {}
+    for finding in findings:
+        first_of_each.setdefault((finding.kind, finding.headline), finding)
+    return list(first_of_each.values())

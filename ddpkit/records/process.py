@@ -1,6 +1,5 @@
 """One process's journal, parsed as it grows."""
 
-import functools
 import json
 import typing
 from bisect import bisect
@@ -20,7 +19,7 @@ CALL_FIELDS = {field.name for field in fields(Call)} - {"group"}
 
 
 class Process:
-    """What one process did. `calls` lists its communication in order, and `all(Step)` its events of a type."""
+    """What one process did. `calls` lists its communication in order, and `all(Step)` its steps."""
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -154,7 +153,7 @@ class Process:
             self._keep(EVENT_TYPES[kind], line)
 
     def _keep(self, kind: type[Event], line: dict[str, Any]) -> None:
-        for name, expected in _required_fields(kind).items():
+        for name, expected in REQUIRED_FIELDS[kind].items():
             if not isinstance(line[name], expected):
                 raise TypeError(f"{name} of a {kind.__name__} event is not a {expected.__name__}")
         if kind is Step:
@@ -165,10 +164,12 @@ class Process:
         self._events[kind].append(kind(**known))
 
 
-@functools.cache
 def _required_fields(kind: type[Event]) -> dict[str, Any]:
     required = (f for f in fields(kind) if f.default is MISSING and f.default_factory is MISSING)
     return {field.name: typing.get_origin(field.type) or field.type for field in required}
+
+
+REQUIRED_FIELDS = {kind: _required_fields(kind) for kind in EVENT_TYPES.values()}
 
 
 def newer_format(name: str, version: int) -> BadRecord:

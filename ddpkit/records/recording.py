@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from .events import Claim, Environment, Log
+from .info import Info
 from .output import Output
 from .process import Process
 
@@ -14,9 +15,7 @@ Ranks = dict[int, Process]
 
 @dataclass
 class Recording:
-    """`info` is what the launcher knew: the target, placement, watch level and outcome."""
-
-    info: dict[str, Any] = field(default_factory=dict)
+    info: Info = field(default_factory=Info)
     processes: list[Process] = field(default_factory=list)
     results: list[Any] = field(default_factory=list)
     rounds: list[Ranks] = field(default_factory=list)  # a script may spawn ranks more than once
@@ -41,19 +40,29 @@ class Recording:
         return next((p for p in self.processes if p.name in spawners and p.rank is None), self.main)
 
     @property
+    def steps(self) -> int:
+        """Those of the rank that took the most."""
+        return max((process.steps for process in self.ranks.values()), default=0)
+
+    @property
+    def flags(self) -> dict[str, Any]:
+        """Those of the first rank."""
+        return next(iter(self.ranks.values())).flags if self.ranks else {}
+
+    @property
     def environment(self) -> dict[str, Any]:
-        known = (p.last(Environment) for p in [*self.ranks.values(), *self.processes])
-        return dict(next((event.values for event in known if event), {}))
+        for process in [*self.ranks.values(), *self.processes]:
+            if environment := process.last(Environment):
+                return dict(environment.values)
+        return {}
 
     @property
     def backend(self) -> str:
-        used = (
-            call.group.backend
-            for p in self.ranks.values()
-            for call in p.calls
-            if call.group.backend != "store"
-        )
-        return next(used, str(self.info.backend))
+        for process in self.ranks.values():
+            for call in process.calls:
+                if call.group.backend != "store":
+                    return call.group.backend
+        return self.info.backend
 
     def workers_of(self, process: Process) -> list[Process]:
         """Its DataLoader workers, in the order they were started."""
@@ -77,7 +86,7 @@ class Recording:
         """Sort the processes into rounds: a new one begins where a place is taken again."""
         rounds: list[dict[int, Process]] = []
         for process in sorted(self.processes, key=_launch_order):
-            place = process.start.get("slot", process.last(Claim).rank)
+            place = process.start.slot if process.start.slot is not None else _claimed_rank(process)
             if place is None or process.start.role == "worker":
                 continue
             if not rounds or place in rounds[-1] or _other_job(process, rounds[-1]):
@@ -86,7 +95,10 @@ class Recording:
         self.rounds = [self._by_rank(places) for places in rounds]
 
     def _by_rank(self, places: dict[int, Process]) -> Ranks:
-        ranks = {p.last(Claim).get("rank", place): p for place, p in places.items()}
+        ranks = {}
+        for place, process in places.items():
+            claimed = _claimed_rank(process)
+            ranks[place if claimed is None else claimed] = process
         if len(ranks) < len(places):  # two claim one rank; keep them apart for the diagnosis
             ranks = dict(places)
         self._add_absentees(ranks)
@@ -97,10 +109,10 @@ class Recording:
     def _add_absentees(self, ranks: Ranks) -> None:
         """A multiprocessing child that never joined has no rank, but its siblings tell which is missing."""
         missing = sorted(set(range(world_size_of(ranks))) - set(ranks))
-        family = _family(next(iter(ranks.values())))
-        if missing and family[1]:
-            idle = [p for p in self.processes if _family(p) == family and not p.last(Claim)]
-            idle = [p for p in idle if "slot" not in p.start]
+        sibling = next(iter(ranks.values()))
+        if missing and sibling.start.target:
+            idle = [p for p in self.processes if _family(p) == _family(sibling) and not p.last(Claim)]
+            idle = [p for p in idle if p.start.slot is None]
             if len(idle) == len(missing):
                 ranks.update(zip(missing, sorted(idle, key=_launch_order)))
 
@@ -125,10 +137,10 @@ class Follower:
             with open(entry.path, "rb") as journal:
                 journal.seek(offset)
                 data = journal.read()
-            was_known = bool(process.start)
+            was_known = process.has_started
             process.feed(data)
             self._read[name] = process, offset + len(data)
-            if process.start and not was_known:
+            if process.has_started and not was_known:
                 process.output = Output(self.folder / f"{name}.log")
                 self.recording.processes.append(process)
             grew = True
@@ -138,8 +150,17 @@ class Follower:
 
 
 def world_size_of(ranks: Ranks) -> int:
-    claims = [p.last(Claim).world_size or p.start.world_size for p in ranks.values()]
-    return max([len(ranks), *claims])
+    return max([len(ranks), *map(_claimed_world_size, ranks.values())])
+
+
+def _claimed_world_size(process: Process) -> int:
+    claim = process.last(Claim)
+    return claim.world_size if claim else process.start.world_size
+
+
+def _claimed_rank(process: Process) -> int | None:
+    claim = process.last(Claim)
+    return claim.rank if claim else None
 
 
 def _launch_order(process: Process) -> tuple[float, str]:

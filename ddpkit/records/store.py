@@ -8,12 +8,14 @@ import tempfile
 import warnings
 import zipfile
 from collections import defaultdict
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from .errors import BadInput, BadRecord
 from .events import FORMAT
 from .finding import Finding, Location
+from .info import Info
 from .output import Output
 from .process import Process, newer_format
 from .recording import Recording
@@ -61,7 +63,7 @@ def _was_saved_by_a_check(folder: Path, place: int) -> bool:
     if "number" in manifest:
         return str(manifest["number"]) == folder.name
     # Saved before runs bore their number: a check's are those of a script, in an unbroken row from 1.
-    return "sha256" in manifest.get("info", {}) and folder.name == str(place)
+    return "sha256" in manifest.get("info", ()) and folder.name == str(place)
 
 
 def save_numbered(runs: list[tuple[Recording, list[Finding]]], folder: Path) -> None:
@@ -118,7 +120,7 @@ def _write(recording: Recording, findings: list[Finding], folder: Path, number: 
         "ddpkit": "run",
         "format": FORMAT,
         "number": number,
-        "info": recording.info,
+        "info": asdict(recording.info),
         "findings": [finding.to_dict() for finding in findings],
         "results": results,
         "files": sorted(os.listdir(folder)),
@@ -144,7 +146,9 @@ def _load_saved(folder: Path) -> tuple[Recording, list[Finding]]:
             if Path(name).name != name or not (folder / name).is_file():
                 raise BadRecord(f"{folder} is damaged: {name} is missing")
         journals = [folder / name for name in manifest["files"] if name.endswith(".jsonl")]
-        recording = Recording(dict(manifest["info"]), _read_processes(journals), _results(manifest, folder))
+        recording = Recording(
+            Info.from_json(manifest["info"]), _read_processes(journals), _results(manifest, folder)
+        )
         findings = [
             Finding(**{**data, "locations": [Location(**at) for at in data["locations"]]})
             for data in manifest["findings"]
@@ -192,7 +196,7 @@ def _read_processes(journals: list[Path]) -> list[Process]:
         process.feed(path.read_bytes())
         process.output = Output(path.with_suffix(".log"))
         process.output.keep()
-        if process.start:
+        if process.has_started:
             processes.append(process)
     return processes
 
@@ -203,7 +207,7 @@ def _began(journals: dict[str, Path]) -> float:
     first = Process(path.stem)
     with path.open("rb") as journal:
         first.feed(journal.readline())
-    return float(first.start.get("time", 0))
+    return first.start.time if first.has_started else 0.0
 
 
 def _load_journals(folder: Path) -> Recording:
@@ -219,9 +223,9 @@ def _load_journals(folder: Path) -> Recording:
     if not jobs:
         raise BadRecord(f"{folder} holds no run: it has no {MANIFEST} and no rank's journal")
     *earlier, latest = sorted(jobs, key=lambda job: _began(jobs[job]))
-    recording = Recording({"outcome": "recorded", "job": latest, "earlier_jobs": earlier})
-    recording.processes = _read_processes(list(jobs[latest].values()))
-    for process in recording.processes:
-        recording.info.update(process.start.get("info", {}))
+    processes = _read_processes(list(jobs[latest].values()))
+    known = {name: value for process in processes for name, value in process.start.info.items()}
+    recording = Recording(Info.from_json({**known, "outcome": "recorded", "job": latest}), processes)
+    recording.info.earlier_jobs = earlier
     recording.settle_ranks()
     return recording

@@ -1,80 +1,51 @@
-"""`ddpkit report`: run notebooks/report.ipynb with papermill, in the interpreter that runs us."""
+"""Making a report from the command line: papermill runs notebooks/report.ipynb with a plan's parameters."""
 
-import argparse
 import dataclasses
 import json
 import logging
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from ..api.verdict import EXIT_STATUS
-from ..course.executing import need_lab_extra, own_kernel
 from ..launching.guarding.guard import recover
-from ..launching.job import MOST_RANKS
 from ..notebook.files import NOTEBOOKS
-from ..notebook.parameters import list_of, whole
+from ..notebook.kernel import need_lab_extra, own_kernel
 from ..records.errors import BadInput
-from ..records.files import FileChanges
-from ..records.printable import printable
-from .evidence import Plan
-
-SAME_AS_CHECK = ("args", "repeats", "steps", "timeout", "on_cpu", "cold", "in_place", "verbose", "ignore")
+from .plan import Plan
 
 
-def plan_from(options: argparse.Namespace) -> Plan:
-    sizes = None if options.nproc_per_node is None else [options.nproc_per_node]
-    if options.world_sizes is not None:
-        if sizes:
-            raise BadInput("give --world-sizes or --nproc-per-node, not both")
-        try:
-            sizes = list_of(whole(1, MOST_RANKS))(options.world_sizes)
-        except ValueError as expected:
-            raise BadInput(f"--world-sizes must be {expected}, not {options.world_sizes!r}") from None
-    return Plan(
-        script=options.script,
-        world_sizes=sizes,
-        save=options.save and str(options.save),
-        html_file=None,
-        json_file=options.json and str(options.json),
-        **{name: getattr(options, name) for name in SAME_AS_CHECK},
-    )
+class NoReport(Exception):
+    """The notebook did not reach its end."""
 
 
-def write_report(plan: Plan, html_file: Path) -> int:
-    """Leave the page, the JSON and the executed notebook side by side. Return `check`'s exit status."""
+class Written(NamedTuple):
+    json_file: Path
+    notebook: Path
+
+
+def write_report(plan: Plan, say: Callable[[str], None]) -> Written:
+    """Leave the page, the JSON and the executed notebook side by side."""
+    html_file = Path(plan.html_file or "")
     if html_file.suffix not in (".html", ".htm"):
         raise BadInput(f"the report is a web page, so its name must end in .html, not {html_file}")
-    notebook, json_file = _beside(html_file, ".ipynb"), Path(plan.json_file or _beside(html_file, ".json"))
-    plan = dataclasses.replace(plan, html_file=str(html_file), json_file=str(json_file))
-    sizes = len(plan.jobs())
-    if plan.in_place and plan.repeats * sizes > 1:
-        warning = (
-            f"{plan.script} will run {plan.repeats * sizes} times, and more if the runs differ, with all its "
-            "side effects, such as checkpoints. To run it once for each world size, pass --repeats 1."
+    written = Written(Path(plan.json_file or _beside(html_file, ".json")), _beside(html_file, ".ipynb"))
+    plan = dataclasses.replace(plan, json_file=str(written.json_file))
+    runs = plan.repeats * len(plan.jobs())
+    if plan.in_place and runs > 1:
+        say(
+            f"{plan.script} will run {runs} times, and more if the runs differ, with all its side effects, "
+            "such as checkpoints. To run it once for each world size, pass --repeats 1."
         )
-        print(printable(warning), file=sys.stderr)
-    _put_files_back()
+    recover(Path.cwd().resolve(), say)
     try:
-        failure = _execute(dataclasses.asdict(plan), notebook)
+        failure = _execute(dataclasses.asdict(plan), written.notebook)
     finally:
-        _put_files_back()  # an interrupt ends the kernel, perhaps before it has done so itself
+        recover(Path.cwd().resolve(), say)  # an interrupt ends the kernel, perhaps before it has tidied up
     if failure:
-        print(printable(f"ddpkit: no report was written: {failure}; see {notebook}"), file=sys.stderr)
-        return EXIT_STATUS["inconclusive"]
-    written = json.loads(json_file.read_bytes())
-    for checked in written["world_sizes"]:
-        for finding in checked["findings"]:
-            print(printable(f"{finding['severity']}[{finding['kind']}]: {finding['headline']}"))
-        print(printable("\n".join([*FileChanges(**checked["files"]).lines(), checked["summary"]])))
-    print(f"wrote {html_file}, {json_file} and {notebook}")
-    return EXIT_STATUS[written["verdict"]]
-
-
-def _put_files_back() -> None:
-    recover(Path.cwd().resolve(), lambda message: print(printable(message), file=sys.stderr))
+        raise NoReport(f"{failure}; see {written.notebook}")
+    return written
 
 
 def _beside(html_file: Path, suffix: str) -> Path:

@@ -4,9 +4,9 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..diagnosis.hangs.matching import POINT_TO_POINT, Pairing, lane_of, signature
+from ..diagnosis.hangs.matching import Pairing, lane_of, signature
 from ..diagnosis.hangs.waiting import Waiting
-from ..records.calls import Call
+from ..records.calls import POINT_TO_POINT, Call
 from ..records.process import Process
 from ..records.recording import Recording
 

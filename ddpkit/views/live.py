@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Protocol
 
-from ..diagnosis.single_run import Standing
+from ..diagnosis.observed import Standing
 from ..records.finding import Finding
 from ..records.printable import printable
 from ..records.recording import Recording
@@ -177,7 +177,7 @@ class TerminalCheck:
             self._relay.pass_on(recording)
         if self._pace.due:
             with self._pace.drawing():
-                steps = text.steps_taken(recording)
+                steps = recording.steps
                 parts = [text.placement_of(recording)]
                 parts += [f"step {steps:,}"] * bool(steps) + standing.waits[:1]
                 line = f"{self._title}: {', '.join(parts)}"

@@ -21,7 +21,7 @@ def is_attended() -> bool:
 
 def cell_identity() -> str:
     """The same each time a cell is run: its id, or its code where the front end sends no id."""
-    return str(_request("metadata").get("cellId") or _request("content").code)
+    return str(_request("metadata").get("cellId") or _request("content").get("code"))
 
 
 def _request(part: str) -> dict[str, Any]:

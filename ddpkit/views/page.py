@@ -4,11 +4,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ..diagnosis.checklist import Check
 from ..diagnosis.repeats.differences import first_difference
 from ..records.finding import Finding, count
+from ..records.kinds import COLLECTIVE_MISMATCH, RANK_FAILED, REPLICA_DRIFT, TIMED_OUT
 from ..records.recording import Recording
-from . import curves, maps, markup, text
-from .checklist import Row
+from . import curves, maps, markup
 from .style import Picture
 from .timeline import timeline
 
@@ -25,7 +26,7 @@ class Section:
 
     verdict: str
     summary: str
-    rows: list[Row]
+    rows: list[Check]
     findings: list[Finding]
     repeats: list[Recording]
     files: list[str]  # a line for each thing that was done with the files that the job wrote
@@ -37,14 +38,14 @@ class Section:
 
     def figures(self) -> list[Picture]:
         kinds, last = {finding.kind for finding in self.findings}, self.repeats[-1]
-        whole = [run for run in self.repeats if run.info.outcome in ("finished", "step-limit")]
+        whole = [run for run in self.repeats if run.info.ran_its_course]
         figures = [curves.of_repeats(self.repeats)]
-        if len(whole) > 1 and text.steps_taken(whole[0]):
+        if len(whole) > 1 and whole[0].steps:
             pairs = [(other, first_difference(whole[0], other)) for other in whole[1:]]
             figures.append(maps.between_runs(whole[0], *next((p for p in pairs if p[1]), pairs[0])))
-        if "replica-drift" in kinds:
+        if REPLICA_DRIFT.name in kinds:
             figures.append(maps.between_replicas(self.repeats[0]))
-        if last.ranks and kinds & {"collective-mismatch", "rank-failed", "timed-out"}:
+        if last.ranks and kinds & {COLLECTIVE_MISMATCH.name, RANK_FAILED.name, TIMED_OUT.name}:
             figures.append(timeline(last))
         return [figure for figure in figures if figure]
 
@@ -52,10 +53,10 @@ class Section:
         first = self.repeats[0]
         values = first.environment
         variables = values.pop("variables", {})
-        gpu = None if first.info.rehearsal else values.pop("gpu", None)
-        flags = next(iter(first.ranks.values())).flags if first.ranks else {}
-        device = gpu or "the CPU" + ", standing in for CUDA" * bool(first.info.rehearsal)
-        return {"device": device, "backend": first.backend or None, **values, **flags, **variables}
+        device = (
+            "the CPU, standing in for CUDA" if first.info.rehearsal else values.pop("gpu", None) or "the CPU"
+        )
+        return {"device": device, "backend": first.backend or None, **values, **first.flags, **variables}
 
 
 def body(verdict: str, sections: list[Section], source: dict[str, Any], command: str) -> str:
@@ -65,7 +66,7 @@ def body(verdict: str, sections: list[Section], source: dict[str, Any], command:
         each = ["none" if values.get(name) is None else str(values[name]) for values in settings]
         apart = "; ".join(f"{value} with {section.title}" for value, section in zip(each, sections))
         environment[name] = each[0] if len(set(each)) == 1 else apart
-    checks: dict[str, list[Row | None]] = {}
+    checks: dict[str, list[Check | None]] = {}
     for column, section in enumerate(sections):
         for row in section.rows:
             checks.setdefault(row.check, [None] * len(sections))[column] = row

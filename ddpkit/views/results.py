@@ -2,15 +2,18 @@
 
 from ..diagnosis.repeats.two_runs import Contrast
 from ..diagnosis.wholeness import is_whole
+from ..records import questions
 from ..records.finding import Finding, errors_in
+from ..records.kinds import question_of
 from ..records.recording import Recording
 from . import curves, maps, markup, text
-from .checklist import RUNS_DIFFER
 
 
 def tone_of(recording: Recording, findings: list[Finding]) -> str:
-    whole = recording.info.outcome in ("finished", "step-limit") and is_whole(recording)
-    return "faulty" if errors_in(findings) else "ok" if whole else "inconclusive"
+    whole = recording.info.ran_its_course and is_whole(recording)
+    if errors_in(findings):
+        return "faulty"
+    return "ok" if whole else "inconclusive"
 
 
 def run_html(recording: Recording, findings: list[Finding]) -> str:
@@ -25,12 +28,16 @@ def comparison_html(a: Recording, b: Recording, found: Contrast, findings: list[
     if difference is None:
         tone = "ok" if found.identical else "inconclusive"
         return markup.render("result", findings, tone, text.comparison_verdict(found), compared)
-    trained = text.steps_taken(a) and text.steps_taken(b)
+    trained = a.steps and b.steps
     figure = maps.between_runs(a, b, difference) if trained else curves.overlaid({"a": [a], "b": [b]})
     return markup.render("result", findings, "differs", "the runs differ", compared, figure)
 
 
-def check_html(verdict: str, summary: str, findings: list[Finding], repeats: list[Recording]) -> str:
-    differ = any(finding.kind in RUNS_DIFFER for finding in findings)
+def check_html(
+    verdict: str, summary: str, findings: list[Finding], repeats: list[Recording], files: list[str]
+) -> str:
+    differ = any(question_of(finding) is questions.REPEAT for finding in findings)
     figure = curves.of_repeats(repeats) if differ else curves.by_rank(repeats[0])
-    return markup.render("result", findings, verdict, summary, text.placement_of(repeats[0]), figure)
+    return markup.render(
+        "result", findings, verdict, summary, "; ".join([text.placement_of(repeats[0]), *files]), figure
+    )

@@ -3,7 +3,7 @@
 import math
 from typing import Any, NamedTuple
 
-from ..diagnosis.single_run import Standing
+from ..diagnosis.observed import Standing
 from ..records.events import Log
 from ..records.finding import name_ranks
 from ..records.output import TAIL_BYTES

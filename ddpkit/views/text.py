@@ -3,6 +3,7 @@
 from ..diagnosis.repeats.two_runs import Contrast
 from ..diagnosis.wholeness import cut_ranks
 from ..records.finding import Finding, count, errors_in
+from ..records.kinds import RUNS_DIFFER
 from ..records.printable import printable
 from ..records.recording import Recording
 
@@ -17,19 +18,16 @@ def outcome_of(recording: Recording) -> str:
 
 def placement_of(recording: Recording) -> str:
     if not recording.world_size:
-        return "no rank started"
+        return "ranks are starting" if recording.info.outcome == "running" else "no rank started"
     placement = recording.info.placement or recording.backend or "no process group"
     return f"{count(recording.world_size, 'rank')}, {placement}"
 
 
-def steps_taken(recording: Recording) -> int:
-    return max((process.steps for process in recording.ranks.values()), default=0)
-
-
 def run_title(recording: Recording) -> str:
-    info = recording.info
-    took = f" after {info.seconds:.1f} s" if "seconds" in info else ""
-    return printable(f"{info.target}: {placement_of(recording)}, {outcome_of(recording)}{took}")
+    title = f"{recording.info.target}: {placement_of(recording)}, {outcome_of(recording)}"
+    if recording.info.seconds is not None:
+        title += f" after {recording.info.seconds:.1f} s"
+    return printable(title)
 
 
 def tally(findings: list[Finding]) -> str:
@@ -46,8 +44,10 @@ def run_verdict(recording: Recording, findings: list[Finding]) -> str:
     if cut_ranks(recording):
         return f"{tally(findings)}; the record is not whole"
     calls = max((len(process.calls) for process in recording.ranks.values()), default=0)
-    steps = f"{count(steps_taken(recording), 'optimizer step')} and " * bool(steps_taken(recording))
-    return f"{tally(findings) or 'no fault found'} in {steps}{count(calls, 'distributed call')}"
+    amount = count(calls, "distributed call")
+    if recording.steps:
+        amount = f"{count(recording.steps, 'optimizer step')} and {amount}"
+    return f"{tally(findings) or 'no fault found'} in {amount}"
 
 
 def run_summary(recording: Recording, findings: list[Finding]) -> str:
@@ -70,8 +70,7 @@ def what_was_compared(found: Contrast) -> str:
 
 
 def comparison_summary(found: Contrast, findings: list[Finding]) -> str:
-    verdict = comparison_verdict(found)
-    said = any(finding.headline == verdict for finding in findings)
-    lines = [] if said else [verdict]
+    is_said_by_a_finding = any(map(RUNS_DIFFER.includes, findings))
+    lines = [] if is_said_by_a_finding else [comparison_verdict(found)]
     lines += [*map(str, findings), what_was_compared(found)]
     return "\n".join(filter(None, lines))

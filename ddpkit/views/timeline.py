@@ -9,8 +9,7 @@ from typing import Any
 from matplotlib.patches import Patch, Rectangle
 
 from ..diagnosis.hangs.failures import culprits
-from ..diagnosis.hangs.matching import POINT_TO_POINT
-from ..records.calls import Call
+from ..records.calls import POINT_TO_POINT, Call
 from ..records.finding import count, name_ranks
 from ..records.process import Process
 from ..records.recording import Recording

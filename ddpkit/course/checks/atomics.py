@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from ...records.kinds import GPU_NONDETERMINISTIC_OP
 from .judging import Grade, NotYet, Row, check, close, launch
 
 ORDERS = 20
@@ -45,7 +46,7 @@ def pixel_loss(attempt: Any, options: dict[str, Any]) -> Grade:
     loss, gradient = launch(_loss_and_gradient, options | ONE_RANK, attempt).results[0]
     target, target_gradient = launch(_loss_and_gradient, options | ONE_RANK, _reference).results[0]
     report = check(_loss_and_gradient, {**options, **ONE_RANK, "args": (attempt,)}, repeats=1)
-    risks = [finding for finding in report.findings if finding.kind == "gpu-nondeterministic-op"]
+    risks = list(filter(GPU_NONDETERMINISTIC_OP.includes, report.findings))
     rows: list[Row] = [("the loss", loss, target), ("ops predicted to raise on CUDA", len(risks), 0)]
     if not close(loss, target) or not torch.allclose(gradient, target_gradient, atol=1e-6):
         raise NotYet("the loss or its gradient is no longer the original's", rows)

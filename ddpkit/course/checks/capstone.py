@@ -3,6 +3,7 @@
 import re
 from typing import Any
 
+from ...api.run import recording_of
 from ...records.events import Batch
 from ...records.finding import errors_in
 from .judging import Grade, NotYet, Row, check
@@ -19,7 +20,7 @@ def script(attempt: Any, options: dict[str, Any]) -> Grade:
         raise NotYet(f"`{attempt}` {state}", findings=errors_in(report.findings) or report.findings)
     printed = re.findall(r"accuracy (\d\.\d+)", run.output[0])
     score, epochs = float(printed[-1]) if printed else 0.0, report.coverage["epochs"]
-    batches = [event.hash for event in run._recording.ranks[0].all(Batch)]
+    batches = [event.hash for event in recording_of(run).ranks[0].all(Batch)]
     rows: list[Row] = [
         ("printed accuracy", score if printed else "none", f"{LEAST_ACCURACY} or more"),
         ("epochs", epochs, f"{LEAST_EPOCHS} or more"),

@@ -6,9 +6,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from ...api.check import Options, investigate, prepare
 from ...api.run import Run
 from ...api.verdict import Report
+from ...experiments.investigation import investigate
+from ...experiments.options import Options, prepare
 from ...launching.supervisor import run_job
 from ...launching.targets import function_job
 from ...records.finding import Finding, errors_in
@@ -86,7 +87,8 @@ def launch(job: Callable[..., Any], options: dict[str, Any], *args: Any) -> Run:
 
 def check(target: Any, options: dict[str, Any], repeats: int = 2, steps: int = 0) -> Report:
     checking = Options(repeats, steps)
-    return investigate(prepare(target, checking, {"timeout": PATIENCE, **options}), checking, _Silence())
+    job = prepare(target, checking, {"timeout": PATIENCE, **options})
+    return Report(investigate(job, checking, _Silence()))
 
 
 class _Silence:

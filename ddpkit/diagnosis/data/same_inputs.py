@@ -7,11 +7,13 @@
 Only whole inputs are known, not their samples. A constant input is a toy's or a benchmark's, and is let be.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ...records.calls import Call, Site
 from ...records.events import Forward, Input
 from ...records.finding import Finding, count, name_ranks
+from ...records.kinds import DATA_OVERLAP
 from ...records.process import Process
 from ...records.recording import Ranks
 from ..epochs import gradient_passes
@@ -39,7 +41,7 @@ class Fed:
 
 
 def fed_to(process: Process, team: list[int]) -> Fed:
-    given = [event for event in process.all(Forward) if event.grad and event.hash]
+    given: Sequence[Forward | Input] = [event for event in process.all(Forward) if event.grad and event.hash]
     given = given or process.all(Input)
     fed = Fed([], (), False)
     position = exchanges = 0
@@ -76,7 +78,7 @@ def find(ranks: Ranks, team: list[int]) -> Finding | None:
         if repeating:
             who = [first, *repeating]
             finding = data_finding(
-                "data-overlap",
+                DATA_OVERLAP,
                 f"{name_ranks(who)} train on the same inputs {ways[repeating[0]]}, "
                 f"so the extra ranks add nothing",
                 [ranks[rank] for rank in who],

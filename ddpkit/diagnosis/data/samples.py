@@ -1,45 +1,64 @@
-"""What the checks on loaders share: counting repeated samples, and wording a finding."""
+"""What the checks on data share: counting repeated samples, and wording a finding."""
 
-from collections import defaultdict
+from collections import Counter
+from dataclasses import dataclass
 
 from ...records.calls import Site
+from ...records.events import Loader
 from ...records.finding import Finding, few
+from ...records.kinds import Kind
 from ...records.process import Process
-from ..epochs import Sample
+from ..epochs import Epoch, Sample
 from ..passes import with_caller
 
+FEWEST_FOR_AN_ORDER = 3  # distinct samples; fewer can come in one order by chance
+# A duplicate in the data is about as likely to fall between two shares as within one, for each share.
+# Twice that leaves room for luck.
+BETWEEN_FOR_EACH_WITHIN = 2
+EQUAL_BY_CONTENT = 0.02  # the share of a real data set that may be blank images or repeated lines
 
-def repeats(shares: list[list[Sample]], by_index: bool, padding: set[Sample]) -> tuple[int, int, bool]:
-    """How many samples are in several shares beyond chance, of how many, and whether the shares are equal."""
-    owners: dict[Sample, int] = defaultdict(int)
-    for share in shares:
-        for sample in set(share):
-            owners[sample] += 1
+
+@dataclass
+class Repetition:
+    shared: int  # samples that are in several shares
+    total: int
+    in_one_order: bool
+
+
+def repetition(shares: list[list[Sample]], by_index: bool, padding: set[Sample]) -> Repetition | None:
+    """How the shares repeat each other, if they do so more than chance and padding explain."""
+    owners = Counter(sample for share in shares for sample in set(share))
+    shared = {sample for sample, number in owners.items() if number > 1}
     shortest = min(map(len, shares))
-    same = len(set(shares[0][:shortest])) > 2 and all(s[:shortest] == shares[0][:shortest] for s in shares)
-    shared = sum(number > 1 and sample not in padding for sample, number in owners.items())
-    # Duplicates in the data, or draws with replacement, repeat within a share as well as between shares.
+    start = shares[0][:shortest]
+    in_one_order = len(set(start)) >= FEWEST_FOR_AN_ORDER and all(s[:shortest] == start for s in shares)
+
     within = sum(len(share) - len(set(share)) for share in shares)
-    chance = 2 * len(shares) * within + (0 if by_index else 0.02 * len(owners))
-    if not same and shared < chance + len(shares):
-        return 0, len(owners), False
-    return sum(number > 1 for number in owners.values()), len(owners), same
+    by_chance = float(BETWEEN_FOR_EACH_WITHIN * len(shares) * within)
+    if not by_index:
+        by_chance += EQUAL_BY_CONTENT * len(owners)
+    if in_one_order or len(shared - padding) >= by_chance + len(shares):
+        return Repetition(len(shared), len(owners), in_one_order)
+    return None
 
 
 def data_finding(
-    kind: str, headline: str, processes: list[Process], sites: list[Site], advice: str
+    kind: Kind, headline: str, processes: list[Process], sites: list[Site], advice: str
 ) -> Finding:
-    locations = [at for site in sites for process in processes for at in process.locate(with_caller(site), 2)]
-    numbers = [process.rank for process in processes if process.rank is not None]
-    return Finding(kind, "error", headline, numbers, None, few(locations), help=advice + " (lesson 06)")
+    locations = []
+    for site in sites:
+        for process in processes:
+            locations += process.locate(with_caller(site), depth=2)
+    ranks = [process.rank for process in processes if process.rank is not None]
+    return kind.finding(headline, ranks=ranks, locations=few(locations), help=f"{advice} (lesson 06)")
 
 
-def sharding_advice(loader: dict[str, object]) -> str:
+def sharding_advice(loader: Loader) -> str:
     if loader.stream:
         return "an IterableDataset must shard itself, by rank and by worker (get_worker_info)"
     if loader.replacement:
         return "give the sampler a generator seeded with seed + rank"
-    if "Distributed" in str(loader.sampler):
+    if "Distributed" in loader.sampler:
         return (
             "give DistributedSampler the same seed, epoch and data on every rank, and each rank's own number"
         )
@@ -47,3 +66,9 @@ def sharding_advice(loader: dict[str, object]) -> str:
         "give the loader sampler=DistributedSampler(dataset), "
         "or cut shards that do not overlap from one order that all ranks share"
     )
+
+
+def can_go_by_index(epochs: list[Epoch]) -> bool:
+    """Indices see through augmentation, but only mean the same where the data set is the same."""
+    datasets = {epoch.loader.dataset for epoch in epochs}
+    return len(datasets) == 1 and "" not in datasets and all(epoch.has_indices for epoch in epochs)

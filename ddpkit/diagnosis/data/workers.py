@@ -2,60 +2,69 @@
 
 from collections import defaultdict
 
-from ...records.events import Event, Seed, WorkerDraw
+from ...records.events import Seed, WorkerDraw
 from ...records.finding import Finding, count
+from ...records.kinds import DATA_OVERLAP
 from ...records.process import Process
-from ...records.recording import Recording
-from ..epochs import Epoch
-from .samples import data_finding, repeats, sharding_advice
+from ...records.recording import Ranks, Recording
+from ..epochs import Epoch, by_loader
+from .samples import data_finding, repetition, sharding_advice
 
 
-def repeated_samples(process: Process, epoch: Epoch) -> Finding | None:
-    workers = {batch.worker for batch in epoch.batches}
-    if not epoch.loader.stream or len(workers) < 2:
+def find(recording: Recording, ranks: Ranks, epochs: dict[int, list[Epoch]]) -> Finding | None:
+    for rank, process in ranks.items():
+        for first, *_ in by_loader([epoch for epoch in epochs[rank] if epoch.trained]).values():
+            if finding := _repeated_samples(process, first) or _repeated_draws(recording, process, first):
+                return finding
+    return None
+
+
+def _repeated_samples(process: Process, epoch: Epoch) -> Finding | None:
+    loader, workers = epoch.loader, {batch.worker for batch in epoch.batches}
+    if not loader.stream or len(workers) < 2:
         return None
-    shares = [epoch.samples(False, [b for b in epoch.batches if b.worker == worker]) for worker in workers]
-    shared, total, _ = repeats(shares, False, set())
-    if not shared:
+    by_worker = [[batch for batch in epoch.batches if batch.worker == worker] for worker in workers]
+    shares = [epoch.samples(by_index=False, batches=batches) for batches in by_worker]
+    repeated = repetition(shares, by_index=False, padding=set())
+    if repeated is None:
         return None
-    headline = (
-        "the loader's workers repeat each other: "
-        f"{shared:,} of {count(total, 'sample')} come from more than one"
-    )
+    amount = f"{repeated.shared:,} of {count(repeated.total, 'sample')}"
+    headline = f"the loader's workers repeat each other: {amount} come from more than one"
     return data_finding(
-        "data-overlap",
-        headline,
-        [process],
-        [epoch.loader.fetch, epoch.loader.site],
-        sharding_advice(epoch.loader),
+        DATA_OVERLAP, headline, [process], [loader.fetch, loader.site], sharding_advice(loader)
     )
 
 
-def repeated_draws(recording: Recording, process: Process, passes: list[Epoch]) -> Finding | None:
-    """Equal states for batch after batch. A single draw may only shuffle or build the data."""
-    loader = passes[0].loader
-    needed = {1, 2} if loader.stream else {0, 1} if len(passes[0].batches) >= 2 * loader.workers else {0}
-    holders: dict[tuple[str, str], set[int]] = defaultdict(set)
-    seeds: list[Event] = []
-    for worker in recording.workers_of(process):
-        if (worker.start.loader, worker.start.epoch) != (loader.id, 0):
-            continue
+def _repeated_draws(recording: Recording, process: Process, epoch: Epoch) -> Finding | None:
+    loader, fetches = epoch.loader, _telling_fetches(epoch)
+    serving = [w for w in recording.workers_of(process) if (w.start.loader, w.start.epoch) == (loader.id, 0)]
+    holders: dict[tuple[str, str], set[int]] = defaultdict(set)  # a generator and its state -> workers
+    for worker in serving:
         draws = worker.all(WorkerDraw)
-        seeds += [seed for seed in worker.all(Seed) if seed.site[:1] != passes[0].site[:1]]
-        for draw in (draw for draw in draws if draw.fetch_number == min(needed)):
-            if needed <= {other.fetch_number for other in draws if other.generator == draw.generator}:
+        for draw in draws:
+            drawn_in = {other.fetch_number for other in draws if other.generator == draw.generator}
+            if draw.fetch_number == min(fetches) and fetches <= drawn_in:
                 holders[draw.generator, draw.state].add(draw.worker)
+    # The loader seeds its workers from the loop's line; any other line is the user's own seeding.
+    seeds = [seed.site for worker in serving for seed in worker.all(Seed) if seed.site[:1] != epoch.site[:1]]
     for (generator, _), workers in holders.items():
         if len(workers) > 1:
             finding = data_finding(
-                "data-overlap",
+                DATA_OVERLAP,
                 f"{len(workers)} of the loader's workers apply the same random draws to different samples",
                 [process],
-                [*(seed.site for seed in seeds[:1]), loader.fetch, loader.site],
+                [*seeds[:1], loader.fetch, loader.site],
                 "give each worker its own seed: torch.utils.data.get_worker_info().seed, in a worker_init_fn",
             )
-            finding.notes.append(
-                f"each worker draws from its own copy of {generator}, and the copies have one state"
-            )
+            note = f"each worker draws from its own copy of {generator}, and the copies have one state"
+            finding.notes.append(note)
             return finding
     return None
+
+
+def _telling_fetches(epoch: Epoch) -> set[int]:
+    """The fetches in all of which a generator must draw. A single draw may only shuffle or build the data."""
+    if epoch.loader.stream:  # its first fetch also sets the stream up
+        return {1, 2}
+    each_worker_fetches_twice = len(epoch.batches) >= 2 * epoch.loader.workers
+    return {0, 1} if each_worker_fetches_twice else {0}

@@ -2,11 +2,11 @@
 
 from collections import Counter, defaultdict
 
-from ...records.calls import Call
+from ...records.calls import POINT_TO_POINT, Call
 from ...records.finding import name_ranks
 from ...records.recording import Ranks
 from ..passes import where
-from .matching import POINT_TO_POINT, signature
+from .matching import signature
 from .parting import Parting
 
 DEFAULT_GROUP = "0"  # torch's name for it

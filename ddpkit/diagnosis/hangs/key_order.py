@@ -12,12 +12,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from ...records.calls import Call
-from ...records.finding import Finding, few
+from ...records.finding import Finding, few, listed
+from ...records.kinds import COLLECTIVE_MISMATCH
 from ...records.process import Process
 from ...records.recording import Ranks
 from .matching import Pairing
-
-MOST_KEYS_SHOWN = 4
 
 
 @dataclass
@@ -81,22 +80,15 @@ def _finding(walked: Round, ranks: Ranks, first: int, other: int) -> Finding:
     call = walked.call
     ours, theirs = next((x, y) for x, y in zip(walked.ours, walked.theirs) if x != y)
     lines = (*call.site[:1], *call.walk, *call.site[1:2])
-    return Finding(
-        "collective-mismatch",
-        "error",
+    return COLLECTIVE_MISMATCH.finding(
         f"the ranks walk their keys in different orders: rank {first}'s {call.api or call.op} for {ours} "
         f"is paired with rank {other}'s for {theirs}",
-        [first, other],
-        walked.step if ranks[first].steps else None,
-        few(at for line in lines for rank in (first, other) for at in ranks[rank].locate((line,))),
-        [
-            f"rank {first} walks {_listed(walked.ours)}; rank {other} walks {_listed(walked.theirs)}",
+        ranks=[first, other],
+        step=walked.step if ranks[first].steps else None,
+        locations=few(at for line in lines for rank in (first, other) for at in ranks[rank].locate((line,))),
+        notes=[
+            f"rank {first} walks {listed(walked.ours)}; rank {other} walks {listed(walked.theirs)}",
             "calls pair up by their order alone, so different quantities are mixed and nothing raises",
         ],
-        "walk the same keys in one order on every rank, as with sorted(keys) (lesson 02)",
+        help="walk the same keys in one order on every rank, as with sorted(keys) (lesson 02)",
     )
-
-
-def _listed(keys: list[str]) -> str:
-    more = len(keys) - MOST_KEYS_SHOWN
-    return ", ".join(keys[:MOST_KEYS_SHOWN]) + (f" and {more} more" if more > 0 else "")

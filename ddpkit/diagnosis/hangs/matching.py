@@ -8,11 +8,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from ...records.calls import Call, Group
+from ...records.calls import POINT_TO_POINT, Call, Group
 from ...records.recording import Ranks
 
 Lane = tuple[str, int | None, int | None, int]  # group, sender (None for any), receiver, tag
-POINT_TO_POINT = ("send", "recv")
 
 
 @dataclass

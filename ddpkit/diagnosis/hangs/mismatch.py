@@ -2,12 +2,15 @@
 
 from collections.abc import Callable
 
-from ...records.calls import Call, Site
+from ...records.calls import POINT_TO_POINT, Call, Site
 from ...records.events import End, Leave
 from ...records.finding import Finding, count, few, name_ranks
+from ...records.kinds import COLLECTIVE_MISMATCH
+from ...records.outcomes import Failed, Outcome, Passed, Skipped
+from ..observed import Observed
 from ..passes import where
-from . import forgotten_group, parting
-from .matching import POINT_TO_POINT, Fault, signature
+from . import forgotten_group, key_order, parting
+from .matching import Fault, signature
 from .waiting import Waiting
 
 MOST_STATES = 3
@@ -54,11 +57,22 @@ def call_name(call: Call) -> str:
     return call.api or call.op
 
 
-def find(waiting: Waiting, fault: Fault) -> Finding:
+def detect(run: Observed) -> Outcome:
+    recording, fatal = run.recording, run.standing.fatal
+    found = [fatal] if fatal and COLLECTIVE_MISMATCH.includes(fatal) else []
+    found += filter(None, map(key_order.find, recording.rounds))
+    if found:
+        return Failed(found)
+    if recording.world_size < 2:
+        return Skipped("there is only one rank")
+    return Passed(count(max((len(process.calls) for process in recording.ranks.values()), default=0), "call"))
+
+
+def describe(waiting: Waiting, fault: Fault) -> Finding:
     ranks = waiting.ranks
     calls = {rank: ranks[rank].calls[place] for rank, place in fault.calls.items()}
     first = min(calls)
-    finding = Finding("collective-mismatch", "error", "", sorted({*calls, *fault.absent}))
+    finding = COLLECTIVE_MISMATCH.finding("", ranks=sorted({*calls, *fault.absent}))
     finding.step = ranks[first].step_of(fault.calls[first]) if any(p.steps for p in ranks.values()) else None
     {"clash": _word_clash, "absence": _word_absence, "cycle": _word_cycle}[fault.kind](
         finding, calls, fault, waiting
@@ -191,7 +205,7 @@ def _departure(waiting: Waiting, rank: int) -> str:
     after = f" after {count(process.steps, 'step')}" if process.steps else " without it"
     if process.state != "finished":
         return f"destroyed the process group{after}"
-    return ("exited" if process.end.how == "exited" else "finished") + after
+    return ("exited" if process.end and process.end.how == "exited" else "finished") + after
 
 
 def _word_cycle(finding: Finding, calls: dict[int, Call], fault: Fault, waiting: Waiting) -> None:

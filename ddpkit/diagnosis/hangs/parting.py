@@ -4,7 +4,7 @@ from bisect import bisect
 from dataclasses import dataclass, field
 from itertools import pairwise, zip_longest
 
-from ...records.events import Batch, End, EpochEdge, Leave
+from ...records.events import Batch, EpochEdge, Leave
 from ...records.finding import Location, count
 from ...records.process import Process
 from ..passes import Pass, passes_of, uses_join, where
@@ -52,13 +52,12 @@ def in_training(a: Process, b: Process) -> Parting | None:
     if uses_join(a) or uses_join(b):
         return None
     mine, theirs = (
-        [one for one in passes_of(p) if one.kind == "backward" or one.event.grad or one.elements]
-        for p in (a, b)
+        [one for one in passes_of(p) if one.is_backward or one.builds_a_graph or one.elements] for p in (a, b)
     )
     for number, (x, y) in enumerate(zip_longest(mine, theirs)):
         if x is None or y is None:
             longer, extra = (b, y) if x is None else (a, x)
-            if extra.kind == "forward" and not _is_trained_from(extra, mine + theirs):
+            if extra.is_forward and not _is_trained_from(extra, mine + theirs):
                 return _lone_forward(longer, extra)
             return _ran_out(a, b) if y is None else _ran_out(b, a)
         under_way = number == len(mine) - 1 and x.elements < y.elements and x.elements > 0
@@ -70,21 +69,23 @@ def in_training(a: Process, b: Process) -> Parting | None:
 
 
 def _shape(one: Pass) -> tuple[object, ...]:
-    return (one.kind, one.elements) if one.kind == "backward" else (one.kind, one.event.grad, one.event.sync)
+    if one.is_backward:
+        return "backward", one.elements
+    return "forward", one.builds_a_graph, one.syncs
 
 
 def _is_trained_from(forward: Pass, passes: list[Pass]) -> bool:
-    trained = {x.site for x, y in pairwise(passes) if y.kind == "backward"}
-    return bool(forward.event.grad) and (forward.site in trained or not trained)
+    trained = {x.site for x, y in pairwise(passes) if y.is_backward}
+    return forward.builds_a_graph and (forward.site in trained or not trained)
 
 
 def _explain(process: Process, mine: Pass, before: Pass | None, theirs: Pass) -> Parting | None:
     """What `process` did wrong, if it is the one that did."""
     rank, step = process.rank, mine.event.step + 1
-    after_forward = before is not None and before.kind == "forward"
-    if mine.kind == "forward" and not mine.event.grad:
+    after_forward = before is not None and before.is_forward
+    if mine.is_forward and not mine.builds_a_graph:
         return _lone_forward(process, mine)
-    if mine.kind == "forward" and theirs.kind == "backward" and before and after_forward:
+    if mine.is_forward and theirs.is_backward and before and after_forward:
         return Parting(
             f"the ranks parted ways at step {step}: "
             f"rank {rank} ran the forward pass at {where(before.site)} and "
@@ -93,19 +94,19 @@ def _explain(process: Process, mine: Pass, before: Pass | None, theirs: Pass) ->
             "decide together whether to skip a batch (all_reduce a flag), or run backward() on a zeroed loss",
             step,
         )
-    if mine.kind == "forward" and theirs.kind == "forward" and theirs.event.sync > mine.event.sync:
+    if mine.is_forward and theirs.is_forward and theirs.syncs and not mine.syncs:
         note = f"the ranks parted ways at step {step}: no_sync() covered the forward pass on rank {rank} only"
         return Parting(note, process.locate(mine.site), "enter no_sync() on all ranks or on none", step)
-    if mine.kind == "backward" and theirs.kind == "forward" and not after_forward and theirs.event.grad:
+    if mine.is_backward and theirs.is_forward and not after_forward and theirs.builds_a_graph:
         return Parting(
             f"the ranks parted ways at step {step}: "
             f"rank {rank}'s forward pass went around the DDP wrapper, so "
             "its backward() averaged nothing",
-            process.locate(mine.event.around or mine.site),
+            process.locate(mine.around or mine.site),
             "call the wrapper, not .module, on every rank",
             step,
         )
-    if mine.kind == theirs.kind == "backward" and mine.elements < theirs.elements:
+    if mine.is_backward and theirs.is_backward and mine.elements < theirs.elements:
         return Parting(
             f"the ranks parted ways at step {step}: rank {rank}'s backward() left some parameters without a "
             "gradient, and DDP sends a bucket only when all of its gradients are there",
@@ -131,11 +132,11 @@ def _ran_out(longer: Process, shorter: Process) -> Parting | None:
     """One rank trains on while the other has left the loop: for want of batches, or by a way of its own."""
     ended = shorter.state == "finished" or bool(shorter.last(Leave))
     loop = "after" if ended else shorter.calls[-1].loop
-    if loop == "inner" or (shorter.end.how == "exited" and shorter.site_of_last(End)):
+    if loop == "inner" or (shorter.end and shorter.end.how == "exited" and shorter.end.site):
         return None
     note = f"rank {shorter.rank} left the training loop after {count(shorter.steps, 'step')}"
     theirs, mine = (_batches_in_epochs(process) for process in (longer, shorter))
-    exhausted = shorter.last(EpochEdge).complete
+    exhausted = any(edge.complete for edge in shorter.all(EpochEdge)[-1:])
     if exhausted and theirs[len(mine) - 1 : len(mine)] != mine[-1:]:
         note += f": its loader ran out after {count(mine[-1], 'batch')}, and rank {longer.rank}'s has more"
         return Parting(note, help=EVEN_OUT)

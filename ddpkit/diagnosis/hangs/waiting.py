@@ -3,16 +3,16 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from ...records.calls import Call
-from ...records.events import Leave, Wait
+from ...records.calls import POINT_TO_POINT, Call
+from ...records.events import Backward, Batch, Event, Forward, Leave, Log, Step, Wait
 from ...records.process import Process
-from .matching import POINT_TO_POINT, Fault, Pairing, lane_of
+from .matching import Fault, Pairing, lane_of
 
-PROGRESS = ("step", "backward", "forward", "batch", "log", "wait", "leave")
+PROGRESS: tuple[type[Event], ...] = (Step, Backward, Forward, Batch, Log, Wait, Leave)
 
 
 @dataclass
-class Wait:
+class Holdup:
     place: int
     needs: tuple[int, ...]
     any_of: bool = False  # a receive from any source
@@ -77,23 +77,23 @@ class Waiting:
     def _is_launched(self, rank: int, call: Call, places: list[int], position: int) -> bool:
         return position < len(places) and (not _is_queued(call) or places[position] < self._launched[rank])
 
-    def _wait_at(self, rank: int, place: int) -> Wait | None:
+    def _wait_at(self, rank: int, place: int) -> Holdup | None:
         call, position = self.ranks[rank].calls[place], self.pairing.position[rank][place]
         if call.op not in POINT_TO_POINT:
             needs = tuple(
                 other for other in _partners(rank, call) if not self._has_reached(other, call, position)
             )
-            return Wait(place, needs) if needs else None
+            return Holdup(place, needs) if needs else None
         lane = lane_of(rank, call)
         if call.peer is None:
             others = tuple(other for other in call.group.members if other != rank)
             sent = sum(len(self.pairing.sends.get((lane[0], other, rank, lane[3]), ())) for other in others)
-            return Wait(place, others, any_of=True) if sent <= position else None
+            return Holdup(place, others, any_of=True) if sent <= position else None
         theirs = (self.pairing.receives if call.op == "send" else self.pairing.sends).get(lane, [])
         if self._is_launched(call.peer, call, theirs, position):
             return None
         return (
-            None if call.op == "send" and self.pairing.takes_any_source(lane) else Wait(place, (call.peer,))
+            None if call.op == "send" and self.pairing.takes_any_source(lane) else Holdup(place, (call.peer,))
         )
 
     def is_gone(self, rank: int, call: Call) -> bool:
@@ -178,9 +178,10 @@ def _blocked_on_host(process: Process) -> list[int]:
     """Other calls hold the rank up in person, so only the last thing it did can still be waiting."""
     if not process.calls or process.state in ("finished", "step-limit"):
         return []
-    latest = max((process.last(kind) for kind in PROGRESS), key=lambda event: event.order)
-    if latest.at == len(process.calls):
-        places = latest.get("calls", [])
+    events = [event for kind in PROGRESS for event in process.all(kind)[-1:]]
+    latest = max(events, key=lambda event: event.order, default=None)
+    if latest and latest.at == len(process.calls):
+        places = latest.calls if isinstance(latest, Wait) else []
     else:
         places = [len(process.calls) - 1] if process.calls[-1].blocking else []
     return [place for place in places if not _is_queued(process.calls[place])]

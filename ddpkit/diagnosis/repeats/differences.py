@@ -1,21 +1,25 @@
-"""Where two runs first part: at which step, on which rank, and in what."""
+"""Where two runs first part: at which step, on which rank, and in what.
+
+Each rank's record is turned into marks, in the order in which a step makes them: the weights going in, the
+batch, the gradients, the weights coming out. The first mark that differs is the cause of all that follow.
+"""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
+from enum import IntEnum
 from typing import Any, NamedTuple
 
-from ...records.events import Backward, Event, Log, Model, Optimizer, Step, split_hashes
-from ...records.finding import Location
+from ...records.events import Backward, Batch, Event, Forward, Log, Model, Optimizer, Step, split_hashes
+from ...records.finding import Location, listed
 from ...records.process import Process
 from ...records.recording import Recording
 from ...records.values import fingerprint, leaves
-from ..replicas.lining_up import steps_of
 from ..wholeness import unrecorded_ranks
 from .sizes import Size, size_between
 
 TRAINING_STAGES = ("initial weights", "weights", "batch", "gradients", "update", "number of steps")
-LAST = 1 << 62  # a place after every step
+MOST_NAMES = 3
 
 
 @dataclass
@@ -33,54 +37,94 @@ class Difference:
     backward: bool | None = None
 
     def __str__(self) -> str:
-        names = ", ".join(self.names[:3]) + (f" and {len(self.names) - 3} more" if self.names[3:] else "")
-        text = f"in the {self.stage}" + (f" ({names})" if names else "")
-        text += (f" at step {self.step}" if self.step else "") + f" on rank {self.rank}"
+        text = f"in the {self.stage}"
+        if self.names:
+            text += f" ({listed(self.names, MOST_NAMES)})"
+        if self.step:
+            text += f" at step {self.step}"
+        text += f" on rank {self.rank}"
         if self.op:
-            text += f", first in {self.op} ({'backward' if self.backward else 'forward'}"
-            text += f" of {self.module})" if self.module else ")"
+            direction = "backward" if self.backward else "forward"
+            within = f"{direction} of {self.module}" if self.module else direction
+            text += f", first in {self.op} ({within})"
         return text
+
+
+class Phase(IntEnum):
+    """The parts of a step, in order."""
+
+    INITIAL_WEIGHTS = 0
+    LOGGED_AFTER_THE_LAST_STEP = 1
+    WEIGHTS = 2
+    BATCH = 3
+    LOGGED_BEFORE_ANY_BACKWARD = 4
+    GRADIENTS = 5
+    LOGGED_AFTER_BACKWARD = 6
+    UPDATE = 7
+    NO_FURTHER_STEP = 8
+
+
+class Place(NamedTuple):
+    steps_finished: float
+    phase: Phase
+
+
+AFTER_EVERYTHING = Place(float("inf"), Phase.INITIAL_WEIGHTS)
 
 
 class Mark(NamedTuple):
     """Something that a rank recorded, and that the same rank of another run should have too."""
 
-    place: tuple[int, float]  # steps finished, then how far into the next
+    place: Place
     stage: str
     value: Any
     event: Event
+    name: str = ""  # of a logged value
 
 
-def marks_of(process: Process) -> dict[Any, Mark]:
-    marks: dict[Any, Mark] = {}
-    seen: Counter[Any] = Counter()
+class Placed(NamedTuple):
+    place: Place
+    difference: Difference
 
-    def add(key: Any, place: tuple[int, float], stage: str, value: Any, event: Event) -> None:
+
+def marks_of(process: Process) -> dict[Hashable, Mark]:
+    """Under keys that are equal for the marks that two runs should agree in."""
+    marks: dict[Hashable, Mark] = {}
+    seen: Counter[Hashable] = Counter()
+
+    def add(key: Hashable, event: Event, phase: Phase, stage: str, value: Any, name: str = "") -> None:
         seen[key] += 1
-        marks[key, seen[key]] = Mark(place, stage, value, event)
+        marks[key, seen[key]] = Mark(Place(event.step, phase), stage, value, event, name)
 
-    for event in process.all(Model):
-        add("model", (event.step, 0), "initial weights", event.hash, event)
-    for kind in ("batch", "forward"):
-        for event in process.events[kind]:
-            add((kind, event.step), (event.step, 2), "batch", event.hash, event)
-    backward_at = {event.step: event.order for event in reversed(process.all(Backward))}
-    for event in process.all(Log):
-        phase = 4.5 if event.order > backward_at.get(event.step, LAST) else 1 if event.step else 3
-        for name, value in event.values.items():
-            add(("log", name), (event.step, phase), "logged value", {name: value}, event)
-    for event in steps_of(process):
-        done = event.step
-        add(
-            ("before", done),
-            (done, 1.5 if done else 0),
-            "weights" if done else "initial weights",
-            event.before,
-            event,
-        )
-        add(("grads", done), (done, 4), "gradients", event.grads, event)
-        add(("after", done), (done, 5), "update", event.after, event)
+    for model in process.all(Model):
+        add("model", model, Phase.INITIAL_WEIGHTS, "initial weights", model.hash)
+    for batch in process.all(Batch):
+        add(("batch", batch.step), batch, Phase.BATCH, "batch", batch.hash)
+    for forward in process.all(Forward):
+        add(("forward", forward.step), forward, Phase.BATCH, "batch", forward.hash)
+    first_backward = {backward.step: backward for backward in reversed(process.all(Backward))}
+    for log in process.all(Log):
+        for name, value in log.values.items():
+            add(("log", name), log, _phase_of(log, first_backward.get(log.step)), "logged value", value, name)
+    for step in process.all(Step):
+        if step.step:
+            add(("before", step.step), step, Phase.WEIGHTS, "weights", step.before)
+        else:
+            add(("before", 0), step, Phase.INITIAL_WEIGHTS, "initial weights", step.before)
+        add(("grads", step.step), step, Phase.GRADIENTS, "gradients", step.grads)
+        add(("after", step.step), step, Phase.UPDATE, "update", step.after)
     return marks
+
+
+def _phase_of(log: Log, backward: Backward | None) -> Phase:
+    if backward and log.order > backward.order:
+        return Phase.LOGGED_AFTER_BACKWARD
+    return Phase.LOGGED_AFTER_THE_LAST_STEP if log.step else Phase.LOGGED_BEFORE_ANY_BACKWARD
+
+
+def are_comparable(a: Mark, b: Mark) -> bool:
+    """A fingerprint is empty where it was not taken."""
+    return bool(a.name or (a.value and b.value))
 
 
 def rank_pairs(a: Recording, b: Recording) -> Iterator[tuple[int, Process, Process]]:
@@ -89,84 +133,78 @@ def rank_pairs(a: Recording, b: Recording) -> Iterator[tuple[int, Process, Proce
 
 
 def first_difference(a: Recording, b: Recording) -> Difference | None:
-    found = [
-        first for rank, x, y in rank_pairs(a, b) if (first := _first_on_rank(rank, x, y, _counts_steps(a, b)))
-    ]
+    lengths_count = _lengths_count(a) and _lengths_count(b)
+    found = [first for rank, x, y in rank_pairs(a, b) if (first := _first_on_rank(rank, x, y, lengths_count))]
     if found:
-        return min(found, key=lambda candidate: candidate[0])[1]
+        return min(found, key=lambda candidate: candidate.place).difference
     if a.world_size != b.world_size:
         return Difference(None, min(a.world_size, b.world_size), "number of ranks")
     if any(run.info.outcome != "finished" for run in (a, b)):  # a rank that was stopped has no result
         return None
-    return next(filter(None, map(_in_result, range(a.world_size), a.results, b.results)), None)
+    in_results = map(_in_result, range(a.world_size), a.results, b.results)
+    return next(filter(None, in_results), None)
 
 
-def _counts_steps(*recordings: Recording) -> bool:
+def _lengths_count(run: Recording) -> bool:
     """Whether the number of steps is the job's own doing, and was seen."""
-    whole = all(not unrecorded_ranks(run) for run in recordings)
-    outcomes = {run.info.outcome for run in recordings}
-    return whole and all(run.info.watch != "off" for run in recordings) and "step-limit" not in outcomes
+    return not unrecorded_ranks(run) and run.info.watch != "off" and run.info.outcome != "step-limit"
 
 
-def _first_on_rank(
-    rank: int, a: Process, b: Process, counts: bool
-) -> tuple[tuple[int, float], Difference] | None:
+def _first_on_rank(rank: int, a: Process, b: Process, lengths_count: bool) -> Placed | None:
     ours, theirs = marks_of(a), marks_of(b)
-    differing = [
-        (mark, theirs[key]) for key, mark in ours.items() if key in theirs and _differ(mark, theirs[key])
-    ]
+    shared = [key for key in ours if key in theirs and are_comparable(ours[key], theirs[key])]
+    differing = [key for key in shared if repr(ours[key].value) != repr(theirs[key].value)]  # NaN equals NaN
     if differing:
-        x, y = min(differing, key=lambda pair: (pair[0].place, pair[0].event.order))
-        difference = Difference(
-            x.place[0] + 1, rank, x.stage, location=next(iter(a.locate(x.event.site)), None)
-        )
-        if x.stage == "logged value":
-            [(name, value)] = x.value.items()
-            difference.names, difference.step = [name], x.event.row
-            difference.size = size_between(value, y.value[name], x.event.dtypes.get(name))
-        elif "optimizer" in x.event:
-            difference.names = changed_parameters(a, x.event, x.value, y.value)
-        difference.step = 0 if x.stage == "initial weights" else difference.step
-        return x.place, difference
-    if counts and a.steps != b.steps:
-        return (min(a.steps, b.steps), 6), Difference(min(a.steps, b.steps) + 1, rank, "number of steps")
-    extra = [
-        mark
-        for key, mark in (ours | theirs).items()
-        if key[0][0] == "log" and (key in ours) != (key in theirs)
-    ]
-    shared = {key[0][1] for key in ours.keys() & theirs.keys() if key[0][0] == "log"}
-    for mark in extra if counts else ():
-        if shared.issuperset(mark.value):  # logged by both, but more often by one
-            return (LAST, 0), Difference(mark.event.row, rank, "logged value", list(mark.value))
+        key = min(differing, key=lambda key: (ours[key].place, ours[key].event.order))
+        return Placed(ours[key].place, _describe(rank, a, ours[key], theirs[key]))
+    if not lengths_count:
+        return None
+    if a.steps != b.steps:
+        fewer = min(a.steps, b.steps)
+        return Placed(Place(fewer, Phase.NO_FURTHER_STEP), Difference(fewer + 1, rank, "number of steps"))
+    logged_by_both = {ours[key].name for key in shared}
+    for key, mark in (ours | theirs).items():
+        is_one_sided = (key in ours) != (key in theirs)
+        if is_one_sided and isinstance(mark.event, Log) and mark.name in logged_by_both:
+            return Placed(AFTER_EVERYTHING, Difference(mark.event.row, rank, "logged value", [mark.name]))
     return None
 
 
-def _differ(a: Mark, b: Mark) -> bool:
-    return bool(a.value and b.value) and repr(a.value) != repr(b.value)  # by repr, NaN equals NaN
+def _describe(rank: int, process: Process, ours: Mark, theirs: Mark) -> Difference:
+    event = ours.event
+    difference = Difference(event.step + 1, rank, ours.stage)
+    difference.location = next(iter(process.locate(event.site)), None)
+    if isinstance(event, Log):
+        difference.names, difference.step = [ours.name], event.row
+        difference.size = size_between(ours.value, theirs.value, event.dtypes.get(ours.name))
+    if isinstance(event, Step):
+        difference.names = changed_parameters(process, event, ours.value, theirs.value)
+    if ours.stage == "initial weights":
+        difference.step = 0
+    return difference
 
 
-def parameter_names(process: Process, step: Event) -> list[str]:
-    optimizer = next(event for event in process.all(Optimizer) if event.id == step.optimizer)
+def parameter_names(process: Process, step: Step) -> list[str]:
+    optimizer = next(optimizer for optimizer in process.all(Optimizer) if optimizer.id == step.optimizer)
     return [parameter.name for parameter in optimizer.parameters]
 
 
-def changed_parameters(process: Process, step: Event, ours: str, theirs: str) -> list[str]:
+def changed_parameters(process: Process, step: Step, ours: str, theirs: str) -> list[str]:
     pairs = zip(parameter_names(process, step), split_hashes(ours), split_hashes(theirs))
     return [name for name, x, y in pairs if x != y]
 
 
 def _in_result(rank: int, a: Any, b: Any) -> Difference | None:
     ours, theirs = dict(leaves(a)), dict(leaves(b))
-    paths = [
-        p
-        for p in ours | theirs
-        if p not in ours or p not in theirs or fingerprint(ours[p]) != fingerprint(theirs[p])
-    ]
+
+    def differs(path: str) -> bool:
+        return path not in ours or path not in theirs or fingerprint(ours[path]) != fingerprint(theirs[path])
+
+    paths = list(filter(differs, ours | theirs))
     if not paths:
         return None
     size = size_between(ours.get(paths[0]), theirs.get(paths[0]))
-    return Difference(None, rank, "result", [path for path in paths if path], size)
+    return Difference(None, rank, "result", list(filter(None, paths)), size)
 
 
 def layer_table(a: Recording, b: Recording) -> list[dict[str, Any]]:
@@ -174,8 +212,12 @@ def layer_table(a: Recording, b: Recording) -> list[dict[str, Any]]:
     rows = []
     for rank, x, y in rank_pairs(a, b):
         for ours, theirs in zip(x.all(Step), y.all(Step)):
-            columns = (split_hashes(step[what]) for what in ("grads", "after") for step in (ours, theirs))
-            for name, g, h, v, w in zip(parameter_names(x, ours), *columns):
-                where = {"rank": rank, "step": ours.step + 1, "parameter": name}
-                rows.append({**where, "gradient_differs": g != h, "weights_differ": v != w})
+            gradients = zip(split_hashes(ours.grads), split_hashes(theirs.grads))
+            weights = zip(split_hashes(ours.after), split_hashes(theirs.after))
+            for name, (our_grad, their_grad), (our_weight, their_weight) in zip(
+                parameter_names(x, ours), gradients, weights
+            ):
+                row = {"rank": rank, "step": ours.step + 1, "parameter": name}
+                row.update(gradient_differs=our_grad != their_grad, weights_differ=our_weight != their_weight)
+                rows.append(row)
     return rows

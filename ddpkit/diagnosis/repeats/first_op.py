@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from difflib import SequenceMatcher
 from typing import NamedTuple
 
-from ...records.events import Event, Op, OpRuns
+from ...records.events import Op, OpRuns
 from ...records.process import Process
 from ...records.recording import Recording
 from .differences import rank_pairs
@@ -15,7 +15,7 @@ FROM_PYTHON = "lift_fresh"  # how torch.tensor and torch.from_numpy bring values
 
 
 class Ran(NamedTuple):
-    op: Event
+    op: Op
     inputs: str
     outputs: str
 
@@ -23,7 +23,7 @@ class Ran(NamedTuple):
 @dataclass
 class DifferingOp:
     process: Process
-    op: Event
+    op: Op
     step: int
     same_inputs: bool
 
@@ -65,7 +65,7 @@ def first_differing_op(a: Recording, b: Recording, finished_steps: int) -> Diffe
     return passing
 
 
-def extra_random_ops(a: Recording, b: Recording) -> Iterator[tuple[Process, Event]]:
+def extra_random_ops(a: Recording, b: Recording) -> Iterator[tuple[Process, Op]]:
     """Ops that draw in one run and are absent from the other, which shifts every later draw."""
     for _, x, y in rank_pairs(a, b):
         for ours, theirs in ((x, y), (y, x)):
@@ -77,7 +77,7 @@ def extra_random_ops(a: Recording, b: Recording) -> Iterator[tuple[Process, Even
             )
 
 
-def _source(op: Event) -> str:
+def _source(op: Op) -> str:
     return str(op.site[0].source) if op.site else ""
 
 

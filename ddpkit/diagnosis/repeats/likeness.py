@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from ...records.finding import count
 from ...records.recording import Recording
 from ..wholeness import unrecorded_ranks
-from .differences import Difference, marks_of, rank_pairs
+from .differences import Difference, are_comparable, marks_of, rank_pairs
 from .printed import lines_compared
 
 ENDINGS = {
@@ -65,7 +65,7 @@ def _compared(a: Recording, b: Recording) -> list[str]:
     most: Counter[str] = Counter()
     for _, x, y in rank_pairs(a, b):
         ours, theirs = marks_of(x), marks_of(y)
-        shared = [ours[key] for key in ours.keys() & theirs.keys() if ours[key].value and theirs[key].value]
+        shared = [ours[key] for key in ours.keys() & theirs.keys() if are_comparable(ours[key], theirs[key])]
         most |= Counter(mark.stage for mark in shared)
     compared = ["the initial weights"] if most["initial weights"] else []
     compared += [count(most[stage], noun) for stage, noun in NOUNS.items() if most[stage]]

@@ -1,8 +1,8 @@
 """Following replicas from step to step: when they parted, and whether they were ever made equal again.
 
-    after step:   1      2      3       4      5      6
-    drift:        equal  equal  apart   apart  apart  apart     parted at 3, for good
-    local SGD:    apart  apart  apart | apart  apart  apart     averaged at the bar, so it is meant
+after step:   1      2      3       4      5      6
+drift:        equal  equal  apart   apart  apart  apart     parted at 3, for good
+local SGD:    apart  apart  apart | apart  apart  apart     averaged at the bar, so it is meant
 """
 
 from bisect import bisect_left

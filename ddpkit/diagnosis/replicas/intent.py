@@ -49,7 +49,7 @@ def _unclear_by_hand(replicas: Replicas, ranks: Ranks) -> str:
     process = next(ranks[rank] for rank in replicas.members if rank in ranks)
     if not replicas.managed and len(process.all(Optimizer)) > 1:
         return "it updates one set of parameters after another, as in an inner loop"
-    has_gradients = process.all(Backward) or process.all(GradCall)
+    has_gradients = bool(process.all(Backward)) or bool(process.all(GradCall))
     if not has_gradients and any(call.origin == "user" and call.sizes for call in set(process.calls)):
         return "no gradient is computed, and each rank may be trying out weights of its own"
     return ""

@@ -193,5 +193,5 @@ def _signals_put_off() -> Iterator[_Signals]:
     finally:
         for number, handler in handlers.items():
             signal.signal(number, handler)
-        for number in signals.received[:1]:
-            signal.raise_signal(number)
+        if signals.received:
+            signal.raise_signal(signals.received[0])

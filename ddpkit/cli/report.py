@@ -1,0 +1,66 @@
+"""`ddpkit report`: run notebooks/report.ipynb with papermill, in the interpreter that runs us."""
+
+import argparse
+import json
+import sys
+from dataclasses import fields
+from pathlib import Path
+
+from ..experiments.options import Options
+from ..launching.job import MOST_RANKS
+from ..notebook.parameters import list_of, whole
+from ..records.errors import BadInput
+from ..records.files import FileChanges
+from ..records.printable import printable
+from ..report.plan import Plan
+from ..report.writing import NoReport, write_report
+from . import check
+from .results import EXIT_STATUS
+
+SUMMARY = "check a script, and write the evidence as one web page"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("-o", "--output", type=Path, required=True, metavar="FILE.html", help="the page")
+    parser.add_argument("--world-sizes", metavar="2,4", help="check it with each of these numbers of ranks")
+    check.add_arguments(parser)
+
+
+def run(given: argparse.Namespace) -> int:
+    same_names = ["args", "timeout", "cold", *(field.name for field in fields(Options))]
+    plan = Plan(
+        script=check.target_of(given),
+        world_sizes=_world_sizes(given),
+        save=given.save and str(given.save),
+        html_file=str(given.output),
+        json_file=given.json and str(given.json),
+        **{name: getattr(given, name) for name in same_names},
+    )
+    try:
+        json_file, notebook = write_report(plan, _tell)
+    except NoReport as why:
+        _tell(f"ddpkit: no report was written: {why}")
+        return EXIT_STATUS["inconclusive"]
+    written = json.loads(json_file.read_bytes())
+    for checked in written["world_sizes"]:
+        lines = ["{severity}[{kind}]: {headline}".format(**finding) for finding in checked["findings"]]
+        lines += [*FileChanges(**checked["files"]).lines(), checked["summary"]]
+        print(printable("\n".join(lines)))
+    print(f"wrote {given.output}, {json_file} and {notebook}")
+    return EXIT_STATUS[written["verdict"]]
+
+
+def _world_sizes(given: argparse.Namespace) -> list[int] | None:
+    ranks = check.ranks_of(given)
+    if given.world_sizes is None:
+        return None if ranks is None else [ranks]
+    if ranks is not None:
+        raise BadInput("give --world-sizes or --nproc-per-node, not both")
+    try:
+        return list(list_of(whole(1, MOST_RANKS))(given.world_sizes))
+    except ValueError as expected:
+        raise BadInput(f"--world-sizes must be {expected}, not {given.world_sizes!r}") from None
+
+
+def _tell(message: str) -> None:
+    print(printable(message), file=sys.stderr)

@@ -1,0 +1,92 @@
+"""unseeded-rng: the runs differ because a generator started from another state in each."""
+
+from typing import NamedTuple
+
+from ...records.finding import Finding, few, name_ranks
+from ...records.kinds import UNSEEDED_RNG
+from ..passes import where
+from .suspects import Reason, Suspect, draws_in
+
+
+class Generator(NamedTuple):
+    name: str  # in a sentence
+    seeding: str
+
+
+GENERATORS = {
+    "torch": Generator("torch's CPU generator", "torch.manual_seed(seed)"),
+    "torch.cuda": Generator("torch's CUDA generator", "torch.manual_seed(seed)"),
+    "numpy.random": Generator("NumPy's global generator", "np.random.seed(seed)"),
+    "random": Generator("Python's random module", "random.seed(seed)"),
+    "numpy.random.Generator": Generator("a NumPy Generator object", "np.random.default_rng(seed)"),
+    "numpy.random.RandomState": Generator(
+        "a NumPy RandomState or bit generator object", "np.random.RandomState(seed)"
+    ),
+    "random.Random": Generator("a random.Random object", "random.Random(seed)"),
+    "torch.Generator": Generator("a torch.Generator object", "generator.manual_seed(seed)"),
+}
+REASONS: dict[Reason, str] = {
+    "never": "{was} never seeded",
+    "parent": "{was} seeded only in the parent process, and each rank is a new interpreter",
+    "late": "{was} drawn from before {it} {was} seeded",
+    "no seed": "{was} given no seed, so {it} took one from the operating system",
+    "clock": "{was} seeded from the clock",
+    "varying": "got another seed in each run",
+}
+
+
+def describe(alike: list[Suspect]) -> Finding:
+    """One finding for generators that went wrong in the same way."""
+    first = alike[0]
+    generators = list(dict.fromkeys(GENERATORS[suspect.generator] for suspect in alike))
+    names = " and ".join(generator.name for generator in generators)
+    grammar = {"was": "were", "it": "they"} if len(generators) > 1 else {"was": "was", "it": "it"}
+    finding = UNSEEDED_RNG.finding(
+        f"the runs differ because {names} {REASONS[first.reason].format(**grammar)}"
+    )
+    owners = {other.owner.rank for other in draws_in(first.recording) if other.stream == first.stream}
+    finding.ranks = sorted(rank for rank in owners if rank is not None)
+    for suspect in alike:
+        _add_the_draw(finding, suspect)
+        _add_the_seed_that_missed(finding, suspect)
+    finding.locations = few(finding.locations)
+    calls = " and ".join(dict.fromkeys(generator.seeding for generator in generators))
+    if first.draw.seeded_at:
+        finding.help = f"use a seed that is the same in every run: {calls} (lesson 01)"
+    else:
+        finding.help = (
+            f"call {calls} inside each rank, before the first draw; "
+            "ddpkit.seed_everything(seed) seeds all the global generators (lesson 01)"
+        )
+    return finding
+
+
+def _add_the_draw(finding: Finding, suspect: Suspect) -> None:
+    draw = suspect.draw
+    finding.locations += suspect.owner.locate(draw.site) + suspect.owner.locate(draw.seeded_at)
+    if draw.site:
+        note = f"{where(draw.site)} is the first to draw from {GENERATORS[suspect.generator].name}"
+        if suspect.owner is not suspect.process:
+            note += ", inside a loader worker"
+        finding.notes.append(note)
+
+
+def _add_the_seed_that_missed(finding: Finding, suspect: Suspect) -> None:
+    """The user probably believes that they have seeded it. Show them the line, and why it does not count."""
+    process, parent = suspect.process, suspect.recording.parent
+    seeding_ranks = [other for other in suspect.recording.ranks.values() if suspect.seed_calls(other)]
+    generator = suspect.generator
+    if suspect.reason == "late":
+        seeder, note = process, "the seed call at {} comes too late"
+    elif suspect.reason == "parent" and parent:
+        seeder, note = parent, "the seed call at {} runs in the parent process"
+    elif suspect.reason == "never" and seeding_ranks:
+        some = name_ranks(other.rank or 0 for other in seeding_ranks)
+        seeder, note = seeding_ranks[0], "{} seeds it on " + f"{some} only"
+    elif suspect.reason == "never" and generator == "torch":
+        seeder, note, generator = process, "{} seeds only the CUDA generator", "torch.cuda"
+    else:
+        return
+    for seed in suspect.seed_calls(seeder, generator)[:1]:
+        finding.locations += seeder.locate(seed.site)
+        finding.notes.append(note.format(where(seed.site)))

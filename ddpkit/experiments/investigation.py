@@ -1,0 +1,86 @@
+"""A whole check: the repeats, then each experiment in turn, then the verdict."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+
+from ..diagnosis import checklist
+from ..diagnosis.checklist import Check, Coverage, Verdict
+from ..diagnosis.single_run import Diagnosis
+from ..launching.guarding.guard import guarded
+from ..launching.job import Job
+from ..launching.mistakes import refuse_if_mistyped
+from ..records import questions
+from ..records.accepting import accepted
+from ..records.files import FileChanges
+from ..records.finding import Finding, errors_first
+from ..records.kinds import NOT_CHECKED
+from ..records.outcomes import Outcome
+from ..records.questions import Question
+from ..views.live import CheckView
+from . import repeat, shorten
+from .laboratory import Laboratory, is_whole
+from .options import Options
+
+# Each may make more runs. It answers None if its question was not asked.
+EXPERIMENTS: dict[Question, Callable[[Laboratory], Outcome | None]] = {
+    questions.REPEAT: repeat.ask,
+    questions.EPOCH: shorten.ask,
+}
+REHEARSAL_LIMITS = (
+    "this was a rehearsal on the CPU: it cannot show CUDA's atomics and kernels, NCCL's own faults, "
+    "GPU memory, or tensors on the wrong device"
+)
+
+
+@dataclass
+class Investigation:
+    verdict: Verdict
+    findings: list[Finding]
+    checks: list[Check]
+    coverage: Coverage
+    repeats: list[Diagnosis]  # the runs of the job as it is
+    runs: list[Diagnosis]  # those, and then the experiments'
+    files: FileChanges = field(default_factory=FileChanges)
+    shortened_epochs: int = 0
+
+
+def investigate(job: Job, options: Options, view: CheckView) -> Investigation:
+    if options.in_place and options.repeats > 1:
+        view.say(
+            f"{job.info.target} will run {options.repeats} times, and more if the runs differ, with all "
+            "its side effects, such as checkpoints. To run it once, pass --repeats 1 (repeats=1 in Python)."
+        )
+    outcomes: dict[Question, Outcome] = {}
+    with nullcontext() if options.in_place else guarded(view.say) as guard:
+        laboratory = Laboratory(job, options, view, guard)
+        repeat.run_repeats(laboratory)
+        refuse_if_mistyped(job, laboratory.repeats[0].recording)
+        for question, ask in EXPERIMENTS.items():
+            if outcome := ask(laboratory):
+                outcomes[question] = outcome
+                laboratory.findings += outcome.findings
+    investigation = _conclude(laboratory, outcomes)
+    if guard:
+        investigation.files = guard.changes
+    return investigation
+
+
+def _conclude(laboratory: Laboratory, outcomes: dict[Question, Outcome]) -> Investigation:
+    repeats, findings = laboratory.repeats, laboratory.findings
+    if laboratory.options.on_cpu:
+        findings.append(NOT_CHECKED.finding(REHEARSAL_LIMITS))
+    findings = errors_first(accepted(finding, laboratory.options.ignore) for finding in findings)
+    verdict = checklist.verdict([run.recording for run in repeats], findings)
+    if verdict == "ok" and laboratory.is_inconclusive:
+        verdict = "inconclusive"
+    telling = repeats[0] if is_whole(repeats[-1]) else repeats[-1]
+    return Investigation(
+        verdict,
+        findings,
+        checklist.checklist(repeats, outcomes, findings),
+        checklist.coverage(telling.recording),
+        repeats,
+        laboratory.runs,
+        shortened_epochs=laboratory.shortened_epochs,
+    )
