@@ -6,6 +6,7 @@ import torch.distributed as dist
 from support import errors, only_error, setup, sources, step
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
+import ddpkit
 from ddpkit.experiments import shorten
 from ddpkit.experiments.laboratory import Laboratory
 from ddpkit.experiments.options import Options, prepare
@@ -56,7 +57,7 @@ def test_two_epochs_keep_their_last_batches_and_an_unseen_loader_stays_as_uneven
 
     result = reach(train)
     assert (result.epochs, result.reason, errors(result)) == (2, "", [])
-    first, second = (output.splitlines()[-1].split() for output in result.run.output)
+    first, second = (output.splitlines()[-1].split() for output in ddpkit.Run(result.run.recording).output)
     assert first[:4] == second[:4] == ["epoch", "9", "9", "1"]
     assert int(second[4]) - int(first[4]) == 3 and int(first[4]) < 12
 
@@ -81,7 +82,7 @@ def test_accumulation_windows_stay_whole():
         assert number % 7 == 0
 
     result = reach(train)
-    assert (result.epochs, result.reason, result.run.outcome) == (1, "", "finished")
+    assert (result.epochs, result.reason, result.run.recording.info.outcome) == (1, "", "finished")
 
 
 def last_batch_of_one(rank, world_size, rows):

@@ -54,7 +54,8 @@ class Laboratory:
         **settings: Any,
     ) -> Diagnosis:
         """Run the job with these `settings` changed, and with no hash seed of the runs in `compared_with`."""
-        self._let_the_clock_move()
+        if compared_with:
+            _let_the_clock_move(compared_with[-1].recording)
         variant = dataclasses.replace(
             self.job,
             settings=dataclasses.replace(self.job.settings, new_since=self._began - CLOCK_SLACK, **settings),
@@ -90,8 +91,8 @@ class Laboratory:
         if self.guard:
             self.guard.stop_keeping_caches()
 
-    def _let_the_clock_move(self) -> None:
-        """Two fast runs could fall in one second, and hide a seed taken from int(time.time())."""
-        processes = self.runs[-1].recording.processes if self.runs else []
-        seeded = [event.time for process in processes for event in process.all(Seed)]
-        time.sleep(max(0, math.ceil(max(seeded, default=0)) - time.time()))
+
+def _let_the_clock_move(earlier: Recording) -> None:
+    """Two fast runs could fall in one second, and hide a seed taken from int(time.time())."""
+    seeded = [seed.time for process in earlier.processes for seed in process.all(Seed)]
+    time.sleep(max(0, math.ceil(max(seeded, default=0)) - time.time()))

@@ -4,9 +4,9 @@ import os
 import sys
 
 from ..probes.settings import UNDER_COMMAND, VARIABLE
-from ..probes.watching import STARTUP_FOLDER
 from .job import RANK_VARIABLES, Job
 
+STARTUP_FOLDER = os.path.join(os.path.dirname(__file__), "startup")
 LOOPBACK_INTERFACE = "lo0" if sys.platform == "darwin" else "lo"
 # A notebook's plotting backend and an outer job's place mean nothing in our ranks.
 NOT_INHERITED = (

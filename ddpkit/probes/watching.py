@@ -9,8 +9,6 @@ from . import changes, files, lifecycle
 from .journal import journal
 from .settings import settings
 
-STARTUP_FOLDER = os.path.join(os.path.dirname(__file__), "startup")
-
 
 def begin(name: str = "", **header: Any) -> None:
     """Start watching this process, as the settings in the environment say."""
