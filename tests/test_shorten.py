@@ -10,7 +10,8 @@ import ddpkit
 from ddpkit.experiments import shorten
 from ddpkit.experiments.laboratory import Laboratory
 from ddpkit.experiments.options import Options, prepare
-from ddpkit.probes.shortening import INDEX_SAMPLER, Cut, ShortenedSampler, choose_cut
+from ddpkit.probes.internals import place_of
+from ddpkit.probes.shortening import Cut, ShortenedSampler, choose_cut
 from ddpkit.views.live import check_view
 
 
@@ -35,7 +36,8 @@ def test_torch_still_iterates_and_measures_a_loader_by_its_index_sampler():
     class Short(DataLoader):
         pass
 
-    setattr(Short, INDEX_SAMPLER, property(lambda loader: ShortenedSampler(loader.batch_sampler, 2)))
+    _, index_sampler = place_of("index_sampler")
+    setattr(Short, index_sampler, property(lambda loader: ShortenedSampler(loader.batch_sampler, 2)))
     loader = Short(range(9), 2)
     assert (len(loader), [batch.tolist() for batch in loader]) == (3, [[0, 1], [2, 3], [8]])
 

@@ -9,7 +9,7 @@ from multiprocessing.process import BaseProcess
 from typing import Any
 
 from . import environment, lifecycle
-from .internals import private
+from .internals import private, slot_of_spawned, wrap_spawned_function
 from .journal import journal
 from .patching import Observation, observe
 
@@ -39,9 +39,10 @@ def _on_start(process: Any) -> Observation:
     if target is private("worker_entry"):
         header.update(role="worker", **for_workers)
     elif target is private("spawn_entry") and "slot" not in journal.header:
-        slot = process._args[1]
-        journal.header["spawns"] = journal.header.get("spawns", 0) + (slot == 0)
-        header.update(slot=slot, spawn=journal.header["spawns"])
+        slot = slot_of_spawned(process)
+        if slot == 0:  # a new call of mp.spawn
+            journal.header["spawns"] = journal.header.get("spawns", 0) + 1
+        header.update(slot=slot, spawn=journal.header.get("spawns", 0))
     else:
         header["target"] = getattr(target, "__qualname__", type(process).__qualname__)
     if header["role"] == "child":
@@ -58,7 +59,7 @@ def _on_bootstrap(process: Any, *args: Any, **kwargs: Any) -> Observation:
         lifecycle.listen_for_stack_requests()
     if "slot" in header:  # mp.spawn catches exceptions itself, so go inside it
         lifecycle.capture_output()
-        process._args = (_recorded(process._args[0]), *process._args[1:])
+        wrap_spawned_function(process, _recorded)
     else:
         process.run = _recorded(process.run)
     yield

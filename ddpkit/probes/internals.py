@@ -33,6 +33,7 @@ NAMES = {
     "next_batch": "torch.utils.data.dataloader:_BaseDataLoaderIter.__next__",
     "next_indices": "torch.utils.data.dataloader:_BaseDataLoaderIter._next_index",
     "batch_from_worker": "torch.utils.data.dataloader:_MultiProcessingDataLoaderIter._process_data",
+    "index_sampler": "torch.utils.data.dataloader:DataLoader._index_sampler",
 }
 
 
@@ -77,6 +78,16 @@ def reduce_op_of(boxed: Any) -> int:
         frame = frame.f_back
     options = frame.f_locals.get("opts") if frame else None
     return int(options.reduceOp.op) if hasattr(options, "reduceOp") and options else 0  # DDP's own are sums
+
+
+def slot_of_spawned(process: Any) -> int:
+    """The place that mp.spawn gave a process. It calls `spawn_entry(function, place, ...)`."""
+    return int(process._args[1])
+
+
+def wrap_spawned_function(process: Any, wrap: Any) -> None:
+    function, *rest = process._args
+    process._args = (wrap(function), *rest)
 
 
 def in_compiled_call() -> bool:

@@ -21,11 +21,11 @@ from typing import Any
 from torch.utils.data import DataLoader, IterableDataset
 
 from . import sites
+from .internals import place_of, private
 from .journal import journal
 from .patching import Observation, observe
 from .settings import settings
 
-INDEX_SAMPLER = "_index_sampler"  # private to PyTorch: what a DataLoader iterates over and measures
 BATCHES_BEFORE_CUT = 2
 
 _made_on: Counter[str] = Counter()  # how many loaders each line has made
@@ -63,8 +63,8 @@ def install() -> None:
     """Shorten every DataLoader, if the settings ask for it."""
     if not settings.shorten:
         return
-    whole = getattr(DataLoader, INDEX_SAMPLER).fget
-    setattr(DataLoader, INDEX_SAMPLER, property(lambda loader: _shortened(loader, whole(loader))))
+    whole = private("index_sampler").fget  # what a DataLoader iterates over and measures
+    setattr(*place_of("index_sampler"), property(lambda loader: _shortened(loader, whole(loader))))
     observe(DataLoader, "__init__", _name_loader)
 
 
@@ -86,7 +86,9 @@ def _shortened(loader: Any, sampler: Any) -> Any:
     known = vars(loader).setdefault("_ddpkit_cuts", {})
     if length not in known:
         known[length] = _agree_on_cut(getattr(loader, "_ddpkit_name", ""), length)
-    return ShortenedSampler(sampler, known[length]) if known[length] else sampler
+    if not known[length]:
+        return sampler
+    return ShortenedSampler(sampler, known[length])
 
 
 def _agree_on_cut(loader: str, length: int) -> int:
