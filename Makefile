@@ -5,7 +5,7 @@ CONDA ?= $(or $(shell command -v micromamba mamba conda | head -1),conda)
 BIN := .venv/bin
 PYTEST := -m pytest --numprocesses 2 --dist loadfile
 
-.PHONY: docs install lab test lint test-gpu test-cuda-build test-torch benchmarks notebooks
+.PHONY: docs install lab test test-fast lint test-gpu test-cuda-build test-torch benchmarks notebooks
 
 install: .venv/installed
 
@@ -20,6 +20,9 @@ lab: install
 
 test: install
 	$(BIN)/python $(PYTEST) $(ARGS)
+
+test-fast: install
+	$(BIN)/python -m pytest -m fast $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

@@ -1,17 +1,22 @@
 """The manual's examples run, its links lead somewhere, and it covers what the code has."""
 
+import ast
+import importlib
 import re
 import shlex
+import textwrap
 from pathlib import Path
 
 import pytest
 
 import ddpkit
 from ddpkit import cli
+from ddpkit.cli import explain
 from ddpkit.records.events import EVENT_TYPES
+from ddpkit.records.kinds import KINDS
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def blocks(page, languages):
@@ -30,6 +35,7 @@ def test_the_python_examples_run(page, tmp_path, monkeypatch):
         exec(compile(source, str(example), "exec"), namespace)
 
 
+@pytest.mark.fast
 def test_the_commands_are_ones_that_the_program_takes():
     lines = [
         line for page in PAGES for text in blocks(page, ["", "sh", "bash"]) for line in text.splitlines()
@@ -40,15 +46,34 @@ def test_the_commands_are_ones_that_the_program_takes():
         assert cli.build_parser().parse_args(words[1:]).command
 
 
+@pytest.mark.fast
 def test_links_lead_somewhere():
     for page in PAGES:
         for target in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text()):
             assert (page.parent / target).exists(), f"{page.name} links to {target}"
 
 
+@pytest.mark.fast
 def test_every_public_name_and_event_is_documented():
     reference = "".join(
         (ROOT / "docs" / name).read_text() for name in ("reference.md", "explore.md", "ops.md")
     )
     assert [name for name in ddpkit.__all__ if not re.search(rf"[`.]{name}\b", reference)] == []
     assert [kind for kind in EVENT_TYPES if f"`{kind}`" not in (ROOT / "docs/format.md").read_text()] == []
+
+
+@pytest.mark.fast
+def test_the_page_of_kinds_is_up_to_date():
+    assert (ROOT / "docs/kinds.md").read_text() == explain.manual(), "run `make docs`"
+
+
+@pytest.mark.fast
+@pytest.mark.parametrize("kind", KINDS.values(), ids=KINDS)
+def test_each_kind_has_its_file_and_explains_itself(kind, main):
+    detector = importlib.import_module(f"ddpkit.diagnosis.{kind.file}")
+    assert hasattr(detector, "detect") == kind.in_one_run
+    status, shown = main("explain", kind.name.upper().replace("-", "_"))
+    assert (status, "Broken:" in shown, "Mended:" in shown) == (0, True, True)
+    assert (f"open {kind.lesson}_" in shown) == bool(kind.lesson)
+    for snippet in (kind.broken, kind.mended):
+        ast.parse(textwrap.dedent(snippet))

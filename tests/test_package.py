@@ -35,6 +35,7 @@ def imports_in(package):
 
 
 @pytest.mark.parametrize("package", MAY_IMPORT)
+@pytest.mark.fast
 def test_imports_go_one_way(package):
     used = {name.split(".")[1] for name in imports_in(package) if name.startswith("ddpkit.")}
     assert used - {package} == MAY_IMPORT[package]
@@ -43,6 +44,7 @@ def test_imports_go_one_way(package):
 @pytest.mark.parametrize(
     ("package", "never"), [("course", "cli"), ("notebook", "course"), ("notebook", "report")]
 )
+@pytest.mark.fast
 def test_the_outer_packages_keep_apart(package, never):
     assert not [name for name in imports_in(package) if name.startswith(f"ddpkit.{never}")]
 
@@ -61,15 +63,18 @@ RELEASED = {
 
 
 @pytest.mark.parametrize("module", RELEASED)
+@pytest.mark.fast
 def test_what_released_notebooks_import_stays_importable(module):
     imported = importlib.import_module(module)
     assert [name for name in RELEASED[module].split() if not hasattr(imported, name)] == []
 
 
+@pytest.mark.fast
 def test_diagnosis_needs_no_torch_and_no_processes():
     assert not {name.split(".")[0] for name in imports_in("diagnosis")} & {"torch", "psutil", "subprocess"}
 
 
+@pytest.mark.fast
 def test_the_public_names():
     names = "Finding JobFailed Run check compare device explore launch load log ops seed_everything"
     assert dir(ddpkit) == names.split()

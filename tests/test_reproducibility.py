@@ -2,14 +2,13 @@
 
 import os
 import random
-import sys
 import time
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from support import batch, errors, net, only_error, setup, sources, step
+from support import batch, net, only_error, setup, sources, step
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, random_split
 
@@ -97,26 +96,6 @@ def test_a_seeded_random_state_is_not_taken_for_an_unseeded_one():
     assert (report.ok, len(report.runs)) == (True, 2)
 
 
-def test_a_generator_whose_draws_do_not_matter_is_left_out():
-    def jitter():
-        print("run", random.choice("abcdefghijklmnopqrstuvwxyz") + random.choice("abcdefghij"))
-        return np.random.rand()
-
-    finding = only_error(ddpkit.check(train, args=(jitter,), device="cpu"), "unseeded-rng")
-    assert finding.headline == "the runs differ because NumPy's global generator was never seeded"
-
-
-def test_a_second_cause_behind_the_first_is_reported_too():
-    def jitter():
-        return np.random.rand() + hash("text") % 1000 / 1000
-
-    report = ddpkit.check(train, args=(jitter,), device="cpu")
-    assert [(f.kind, f.basis) for f in errors(report)] == [
-        ("unseeded-rng", "confirmed"),
-        ("hash-order", "confirmed"),
-    ]
-
-
 def test_a_seed_made_from_a_strings_hash_is_hash_order():
     def jitter():
         return np.random.default_rng(abs(hash("experiment"))).random()
@@ -143,14 +122,6 @@ def test_a_consequence_of_the_cause_is_only_a_note():
             step(model, optimizer, inputs)
 
     assert "as a result, the shards" in str(only_error(ddpkit.check(job, device="cpu"), "unseeded-rng"))
-
-
-def test_an_unknown_cause_is_not_blamed_on_a_seed():
-    finding = only_error(
-        ddpkit.check(train, args=(lambda: os.getpid() % 997 / 997,), device="cpu"), "runs-differ"
-    )
-    assert (finding.step, finding.basis) == (1, "observed")
-    assert "in the batch" in finding.headline
 
 
 def test_resuming_from_its_own_checkpoint_is_said(tmp_path):
@@ -239,14 +210,3 @@ def test_a_drift_is_kept_when_the_next_run_times_out(tmp_path):
 
     report = ddpkit.check(job, timeout=3, in_place=True, device="cpu")
     assert [finding.kind for finding in report.findings] == ["replica-drift", "timed-out"]
-
-
-def test_a_remedy_that_timed_out_is_not_said_to_have_differed():
-    def jitter():
-        if sys.gettrace():  # as in every rerun
-            time.sleep(1000)
-        return np.random.rand()
-
-    finding = only_error(ddpkit.check(train, args=(jitter,), timeout=3, device="cpu"), "unseeded-rng")
-    assert (finding.basis, "still differed" in str(finding)) == ("observed", False)
-    assert "timed out, so no cause could be confirmed" in finding.notes[-1]

@@ -39,8 +39,8 @@ def draw_deliveries(panels: Mapping[str, Deliveries], images: int) -> Picture:
             unseen = [index for index in range(images) if not times[index]]
             twice = [index for index in range(images) if times[index] > 1]
             missed, repeated = missed + len(unseen), repeated + len(twice)
-            one.bar(twice, 0.9, 0.8, epoch - 0.45, color=FAINT, label="seen more than once" * bool(twice))
-            one.plot(unseen, [epoch] * len(unseen), "x", color=BAD, label="never seen" * bool(unseen))
+            one.bar(twice, 0.9, 0.8, epoch - 0.45, color=FAINT, label="seen more than once" if twice else "")
+            one.plot(unseen, [epoch] * len(unseen), "x", color=BAD, label="never seen" if unseen else "")
             one.axhline(epoch + 0.5, color=MUTED, linewidth=0.5)
             for rank, by_epoch in enumerate(seen):
                 heights = [epoch + lane * (rank + 0.5) - 0.4] * len(by_epoch[epoch])

@@ -22,12 +22,15 @@ def copy_course(folder: Path) -> str:
             for file in sorted(filter(Path.is_file, source.rglob("*"))):
                 relative = file.relative_to(source)
                 if not any(part.startswith((".", "__")) for part in relative.parts):
-                    is_new = _create(home / relative, file.read_bytes())
-                    copied, kept = copied + is_new, kept + (not is_new)
+                    if _create(home / relative, file.read_bytes()):
+                        copied += 1
+                    else:
+                        kept += 1
     except OSError as error:
         cause = "a file is in the way" if isinstance(error, FileExistsError) else error.strerror
         raise BadInput(f"cannot copy the lessons to {folder}: {cause}") from None
-    return f"copied {count(copied, 'file')} to {folder}" + f", and left {kept} already there" * bool(kept)
+    done = f"copied {count(copied, 'file')} to {folder}"
+    return f"{done}, and left {kept} already there" if kept else done
 
 
 def _create(file: Path, content: bytes) -> bool:

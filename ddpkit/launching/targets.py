@@ -220,9 +220,8 @@ def _parse(path: Path) -> ast.Module:
     except OSError as error:
         raise BadInput(f"cannot read {path}: {error.strerror}") from None
     except SyntaxError as error:
-        raise BadInput(
-            f"{path} has a syntax error{f' at line {error.lineno}' * bool(error.lineno)}: {error.msg}"
-        ) from None
+        place = f" at line {error.lineno}" if error.lineno else ""
+        raise BadInput(f"{path} has a syntax error{place}: {error.msg}") from None
     except BadInput:
         raise
     except ValueError as error:

@@ -51,7 +51,9 @@ class Experiment:
         for control in controls:
             if control.name in (options if control.name in LAUNCH_CONTROLS else fixed):
                 raise BadInput(f"{control.name} is both a control and a fixed value; leave one of them out")
-            for value in control.values if control.name in LAUNCH_CONTROLS else ():
+            if control.name not in LAUNCH_CONTROLS:
+                continue
+            for value in control.values:
                 whole_number(control.name, value, 1, LAUNCH_CONTROLS[control.name])
         self.set_up(starting_positions(controls))
 

@@ -85,15 +85,16 @@ def overlaid(sides: Mapping[str, Sequence[Recording]], printed: bool = False) ->
         rank = min(rank for runs in logged.values() for run in runs for rank in run.get(name, ()))
         curves = {side: [run.get(name, {}).get(rank, {}) for run in runs] for side, runs in logged.items()}
         for number, (side, repeats) in enumerate(curves.items()):
-            label = side + f" ({len(repeats)} runs)" * (len(repeats) > 1)
+            label = f"{side} ({len(repeats)} runs)" if len(repeats) > 1 else side
             for repeat, curve in enumerate(repeats):
                 faded = {"alpha": 0.45} if repeat else {"label": label}
                 _draw(left, curve, number, **side_style(number), **faded)
         _label(left, f"{literal(name, 24)} on rank {rank}", literal(name, 24))
         left.legend(fontsize=8, frameon=False)
         _draw_gaps(right, curves, literal(name, 24))
-        for one in (left, right) if printed else ():
-            one.set_xlabel("times printed", fontsize=9)
+        if printed:
+            left.set_xlabel("times printed", fontsize=9)
+            right.set_xlabel("times printed", fontsize=9)
     return figure
 
 

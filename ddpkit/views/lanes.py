@@ -122,4 +122,6 @@ def _window(lanes: list[Lane]) -> list[int | None]:
     shown: list[int | None] = [*range(end)]
     if end > MOST_COLUMNS:
         shown = [*range(FIRST_COLUMNS), None, *range(end - room, end)]
-    return shown + [None] * (end < total)
+    if end < total:
+        shown.append(None)
+    return shown

@@ -179,7 +179,9 @@ class TerminalCheck:
             with self._pace.drawing():
                 steps = recording.steps
                 parts = [text.placement_of(recording)]
-                parts += [f"step {steps:,}"] * bool(steps) + standing.waits[:1]
+                if steps:
+                    parts.append(f"step {steps:,}")
+                parts += standing.waits[:1]
                 line = f"{self._title}: {', '.join(parts)}"
                 latest = self._latest.of(recording)
                 self._write(f"{line} | {latest}" if latest else line)

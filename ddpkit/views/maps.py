@@ -1,5 +1,6 @@
 """Steps by layers: where two runs differ, and where the replicas of one run do."""
 
+import math
 import textwrap
 from typing import Any
 
@@ -11,6 +12,7 @@ from matplotlib.ticker import MaxNLocator
 from ..diagnosis.repeats.differences import Difference, layer_table, parameter_names
 from ..diagnosis.replicas.drift import differing_by_step
 from ..records.events import Step
+from ..records.finding import listed
 from ..records.recording import Recording
 from .palette import BAD, FAINT
 from .style import Picture, literal, new_figure, say_instead
@@ -18,6 +20,8 @@ from .style import Picture, literal, new_figure, say_instead
 MOST_ROWS = 20
 MOST_COLUMNS = 300
 SHADES = (FAINT, "#a9a0d6", "#3b3470")  # from light to dark, so that they differ without colour too
+SAME, GRADIENT_DIFFERS, WEIGHTS_DIFFER = range(len(SHADES))
+MOST_RULED_STEPS = 60
 
 Cells = dict[tuple[str, int], int]  # parameter and step -> shade
 
@@ -26,9 +30,16 @@ def between_runs(a: Recording, b: Recording, difference: Difference | None) -> P
     cells: Cells = {}
     for row in layer_table(a, b):
         key = row["parameter"], row["step"]
-        cells[key] = max(cells.get(key, 0), 2 if row["weights_differ"] else int(row["gradient_differs"]))
+        shade = GRADIENT_DIFFERS if row["gradient_differs"] else SAME
+        if row["weights_differ"]:
+            shade = WEIGHTS_DIFFER
+        cells[key] = max(cells.get(key, SAME), shade)  # the worst of the ranks
     title = f"the runs first differ {difference}" if difference else "the runs are bit-identical"
-    meanings = {0: "same bits", 1: "gradient differs", 2: "weights differ after the step"}
+    meanings = {
+        SAME: "same bits",
+        GRADIENT_DIFFERS: "gradient differs",
+        WEIGHTS_DIFFER: "weights differ after the step",
+    }
     if difference is None or difference.step is None:
         return _map(cells, title, meanings, None, [])
     return _map(cells, title, meanings, difference.step, difference.names)
@@ -40,11 +51,11 @@ def between_replicas(recording: Recording) -> Picture:
     for process in list(recording.ranks.values())[:1]:
         for step in {step.optimizer: step for step in process.all(Step)}.values():
             names |= dict.fromkeys(parameter_names(process, step))
-    cells = {(name, step): 0 for name in names for step in table}
-    cells |= {(name, step): 2 for step, differing in table.items() for name in differing}
+    cells = {(name, step): SAME for name in names for step in table}
+    cells |= {(name, step): WEIGHTS_DIFFER for step, differing in table.items() for name in differing}
     first = next((step for step, differing in table.items() if differing), None)
     title = f"the replicas first differ at step {first}" if first else "the replicas agree after every step"
-    meanings = {0: "same bits on all ranks", 2: "ranks differ"}
+    meanings = {SAME: "same bits on all ranks", WEIGHTS_DIFFER: "ranks differ"}
     return _map(cells, title if cells else "replica drift", meanings, first, table.get(first or 0, []))
 
 
@@ -62,12 +73,20 @@ def _map(cells: Cells, title: str, meanings: dict[int, str], first: int | None, 
     grid = np.full((len(labels), columns), np.nan)
     for (name, step), shade in cells.items():
         at = row_of[name], (step - 1) * columns // steps
-        grid[at] = shade if not grid[at] >= shade else grid[at]  # an empty cell holds NaN
+        grid[at] = np.fmax(grid[at], shade)  # an empty cell holds NaN
     extent = (0.5, steps + 0.5, len(labels) - 0.5, -0.5)
     shades = ListedColormap(SHADES)
-    axes.imshow(grid, cmap=shades, vmin=0, vmax=2, aspect="auto", interpolation="nearest", extent=extent)
+    axes.imshow(
+        grid,
+        cmap=shades,
+        vmin=SAME,
+        vmax=WEIGHTS_DIFFER,
+        aspect="auto",
+        interpolation="nearest",
+        extent=extent,
+    )
     axes.hlines(np.arange(len(labels) - 1) + 0.5, *extent[:2], color="white", linewidth=1)
-    if steps <= 60:
+    if steps <= MOST_RULED_STEPS:
         axes.vlines(np.arange(1, steps) + 0.5, *extent[2:], color="white", linewidth=0.6)
     axes.set_yticks(range(len(labels)), [literal(label, 40) for label in labels], fontsize=8)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
@@ -92,8 +111,8 @@ def _rows(names: list[str]) -> tuple[list[str], dict[str, int]]:
     """A row for each parameter; of a larger model, for each layer, or for each run of layers."""
     layer_of = {name: name if len(names) <= MOST_ROWS else name.rpartition(".")[0] or name for name in names}
     layers = list(dict.fromkeys(layer_of.values()))
-    size = -(-len(layers) // MOST_ROWS) or 1
+    size = max(1, math.ceil(len(layers) / MOST_ROWS))
     chunks = [layers[start : start + size] for start in range(0, len(layers), size)]
     row_of = {layer: row for row, chunk in enumerate(chunks) for layer in chunk}
-    labels = [chunk[0] + f" and {len(chunk) - 1} more" * (len(chunk) > 1) for chunk in chunks]
+    labels = [listed(chunk, most=1) for chunk in chunks]
     return labels, {name: row_of[layer] for name, layer in layer_of.items()}

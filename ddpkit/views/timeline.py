@@ -67,7 +67,7 @@ def _title(recording: Recording, layout: Layout) -> str:
     story = "the calls pair up" if states else "the ranks' calls"
     story = "the calls pair up until a rank is left waiting" if "waits" in states else story
     story = "the calls pair up until they clash" if "clashes" in states else story
-    hidden = f" ({count(len(layout.hidden_ranks), 'more rank')} not shown)" * bool(layout.hidden_ranks)
+    hidden = f" ({count(len(layout.hidden_ranks), 'more rank')} not shown)" if layout.hidden_ranks else ""
     return f"{literal(Path(recording.info.target).name, 30)}: {story}{hidden}"
 
 
@@ -122,7 +122,8 @@ def _draw_box(axes: Any, box: Box, x: int, rank: int, clashing: list[Call]) -> N
     detail = detail or FOR_DDP.get(call.origin) or (f"line {call.site[0].line}" if call.site else "")
     centred = {"ha": "center", "va": "center", "zorder": 4, "in_layout": False}
     label = "\n".join(literal(line) for line in lines)
-    axes.text(x, box.lane - 0.1 * bool(detail), label, fontsize=7.5, color=INK, linespacing=1.1, **centred)
+    y = box.lane - 0.1 if detail else box.lane  # which leaves room for the detail below
+    axes.text(x, y, label, fontsize=7.5, color=INK, linespacing=1.1, **centred)
     axes.text(x, box.lane + 0.19, literal(detail, 14), fontsize=6.5, color=MUTED, **centred)
 
 
@@ -147,5 +148,5 @@ def _label_steps(axes: Any, layout: Layout, boxes: list[Box], x_of: dict[int, in
         step = process.step_of(box.place)
         training = process.steps and box.call.origin != "setup" and box.call.group.backend != "store"
         when = f"step {step}" if step <= process.steps else f"after step {process.steps}"
-        labels[x] = f"{box.column + 1:,}" + f"\n{when}" * bool(training)
+        labels[x] = f"{box.column + 1:,}\n{when}" if training else f"{box.column + 1:,}"
     axes.set_xticks(list(labels), list(labels.values()), fontsize=7)
