@@ -5,7 +5,6 @@ Nothing here draws. A generator has been drawn from when its state is no longer 
 
 import functools
 import random
-import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,7 +14,7 @@ import numpy as np
 import torch
 
 from ..records.calls import Site
-from . import sites
+from . import sites, stand_in
 from .fingerprint import fingerprint_of, text_hash, unobserved
 from .internals import identity_of
 from .journal import journal
@@ -113,10 +112,10 @@ def follow_object(generator: Any) -> None:
 def torch_object_draws(generator: torch.Generator, site: Site) -> None:
     """torch.Generator cannot be patched, so its draws are seen as ops that are handed one."""
     name = "torch.Generator"
-    stand_in = settings.rehearsed_gpus and identity_of(generator) == identity_of(_resolve(CUDA))
+    is_stand_in = settings.rehearsed_gpus and identity_of(generator) == identity_of(_resolve(CUDA))
     if _is_remedied(name, site) and generator.initial_seed() != REMEDY_SEED:
         generator.manual_seed(REMEDY_SEED)
-    if not stand_in and (name, site) not in _written:
+    if not is_stand_in and (name, site) not in _written:
         look_for_draws()  # it may have been seeded from a global one
         _write_draw(name, state_of(generator), site, generator.initial_seed(), site)
 
@@ -125,7 +124,7 @@ def _resolve(generator: Any) -> Any:
     if not isinstance(generator, str):
         return generator
     if generator == CUDA and settings.rehearsed_gpus:
-        return sys.modules["ddpkit.rehearsal"].cuda_generator()
+        return stand_in.generator
     return {TORCH: torch.default_generator, CUDA: torch.cuda, NUMPY: np.random, PYTHON: random}[generator]
 
 

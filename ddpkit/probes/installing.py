@@ -5,7 +5,6 @@ import os
 import torch
 import wrapt
 
-from .. import rehearsal
 from . import (
     children,
     collectives,
@@ -20,6 +19,7 @@ from . import (
     models,
     operations,
     rendezvous,
+    stand_in,
     steps,
     survey,
 )
@@ -31,7 +31,7 @@ from .settings import settings
 
 def install_probes() -> None:
     if settings.rehearsed_gpus:
-        rehearsal.install(settings.rehearsed_gpus)
+        stand_in.install(settings.rehearsed_gpus)
     if settings.deterministic:
         _insist_on_determinism()
     if settings.local:

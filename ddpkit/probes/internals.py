@@ -1,4 +1,4 @@
-"""Every private PyTorch name that the probes rely on. A test resolves each, so a move fails clearly."""
+"""Every private PyTorch name that ddpkit relies on. A test resolves each, so a move fails clearly."""
 
 import pkgutil
 import sys
@@ -34,6 +34,39 @@ NAMES = {
     "next_indices": "torch.utils.data.dataloader:_BaseDataLoaderIter._next_index",
     "batch_from_worker": "torch.utils.data.dataloader:_MultiProcessingDataLoaderIter._process_data",
     "index_sampler": "torch.utils.data.dataloader:DataLoader._index_sampler",
+    "begin_batch": "torch.distributed:ProcessGroup._start_coalescing",
+    "end_batch": "torch.distributed:ProcessGroup._end_coalescing",
+    # for the rehearsal
+    "bindings": "torch:_C",
+    "parse_to": "torch:_C._nn._parse_to",
+    "allow_unfused_attention": "torch:_C._set_sdp_use_math",
+    "record_memory": "torch.cuda.memory:_record_memory_history",
+    "dump_memory": "torch.cuda.memory:_dump_snapshot",
+    "map_leaves": "torch.utils._pytree:tree_map_only",
+    "constructors": "torch.utils._device:_device_constructors",
+    "default_device_module": "torch.utils._device:",
+    "function_modes": "torch.overrides:_get_current_function_mode_stack",
+    "run_backward": "torch.autograd:_engine_run_backward",
+    "overridable_in_compiler": "torch._dynamo.variables.torch:get_overridable_functions",
+    "before_ddp_forward": "torch.nn.parallel:DistributedDataParallel._pre_forward",
+    "refuse_cpu_sync_norm": "torch.nn.parallel:DistributedDataParallel._passing_sync_batchnorm_handle",
+    "check_sync_norm_input": "torch.nn:SyncBatchNorm._check_input_dim",
+}
+# Functions of "bindings" that only a CUDA build has, and that scripts call to describe their set-up.
+CUDA_QUERIES = {
+    "cuda_version": "_cuda_getCompiledVersion",
+    "allocator": "_cuda_getAllocatorBackend",
+    "nccl_suffix": "_nccl_version_suffix",
+    "nccl_version": "_nccl_version",
+    "architectures": "_cuda_getArchFlags",
+    "device_count": "_cuda_getDeviceCount",
+    "current_device": "_cuda_getDevice",
+    "current_accelerator": "_accelerator_getDeviceIndex",
+    "memory_fraction": "_cuda_getMemoryFraction",
+    "memory_stats": "_cuda_memoryStats",
+    "peer_access": "_cuda_canDeviceAccessPeer",
+    "is_capturing": "_cuda_isCurrentStreamCapturing",
+    "keeps_history": "_cuda_isHistoryEnabled",
 }
 
 
@@ -47,6 +80,11 @@ def place_of(name: str) -> tuple[Any, str]:
     module, _, path = NAMES[name].partition(":")
     owner, _, attribute = path.rpartition(".")
     return pkgutil.resolve_name(f"{module}:{owner}"), attribute
+
+
+def default_device() -> Any:
+    """What `torch.set_default_device` was given; None if it was not called."""
+    return private("default_device_module").CURRENT_DEVICE
 
 
 def arguments_of(op: Any) -> list[Any]:

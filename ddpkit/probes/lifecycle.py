@@ -14,8 +14,8 @@ from types import TracebackType
 from typing import Any, NoReturn
 
 from ..records.calls import Site
-from ..rehearsal.limits import unmappable, wants_cuda
 from . import sites
+from .cuda_errors import unmappable, wants_cuda
 from .journal import journal
 from .settings import settings
 

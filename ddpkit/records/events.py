@@ -123,6 +123,7 @@ class Claim(Event):
 @event("wait")
 class Wait(Event):
     calls: list[int]  # their places among this process's calls
+    side_stream: bool = False  # then it does not hold up the GPU's default stream
 
 
 @event("leave")
@@ -326,6 +327,26 @@ class Read(Event):
 @event("rendezvous-file")
 class RendezvousFile(Event):
     path: str
+
+
+# ---- Devices, in a rehearsal
+
+
+@event("gpu-use")
+class GpuUse(Event):
+    """The first tensor on a pretend GPU, or the first one from there that a group gives to NCCL."""
+
+    gpu: str  # its number on the machine, which CUDA_VISIBLE_DEVICES may change
+    group: str = ""
+
+
+@event("misplaced")
+class Misplaced(Event):
+    """A call that CUDA or NCCL would refuse for the devices of its tensors."""
+
+    op: str
+    devices: list[str]
+    refused_by: str = "op"  # or nccl, or numpy
 
 
 def split_hashes(joined: str) -> list[str]:

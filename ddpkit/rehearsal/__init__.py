@@ -1,14 +1,15 @@
 """Rehearse a CUDA script on the CPU.
 
 The script and its libraries see GPUs. Torch itself keeps seeing the CPU that it really runs on.
-Importing this package does not import torch, so `limits` also serves a process that has none.
+Importing this package does not import torch: a script may set things up before it does.
 """
 
 from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from .limits import unmappable, wants_cuda
+from ..probes import stand_in
+from ..probes.cuda_errors import unmappable, wants_cuda
 
 if TYPE_CHECKING:
     import torch
@@ -27,6 +28,7 @@ def install(device_count: int) -> None:
     if not installed:
         for part in (cuda_api, queries, streams, draws, amp, distributed, sync_norm, tensors):
             part.install()
+        stand_in.generator = draws.generator
 
 
 def cuda_generator() -> torch.Generator:

@@ -12,7 +12,7 @@ import torch
 import torch.cuda.nccl
 
 from .devices import gpu_of, gpus, index_of, storage_of
-from .patching import Function, constant, for_script, replace
+from .patching import Function, constant, for_script, replace, replace_private
 
 NCCL_VERSION = (2, 27, 0)
 _NOTHING = (
@@ -171,14 +171,14 @@ def install() -> None:
         is_current_stream_capturing=constant(False),
         can_device_access_peer=constant(True),
     )
-    for name in ("_record_memory_history", "_dump_snapshot"):
-        setattr(torch.cuda.memory, name, constant(None))
+    for name in ("record_memory", "dump_memory"):
+        replace_private(name, constant(None))
     replace(torch.cuda.nccl, version=constant(NCCL_VERSION))
     replace(torch.cuda.profiler, start=constant(None), stop=constant(None))
     replace(torch.cuda.nvtx, **{name: constant(0) for name in ("range_push", "range_pop", "mark")})
     replace(torch.cuda.nvtx, range_start=constant(0), range_end=constant(None))
     # A script may allow only the fused attention kernels, which on the CPU refuse dropout.
-    replace(torch._C, _set_sdp_use_math=constant(None))
+    replace_private("allow_unfused_attention", constant(None))
     replace(torch.cuda.CUDAGraph, __init__=_refuse_graph)
     _install_accelerator()
     _install_legacy_types()

@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..probes.internals import private
+
 CPU = torch.device("cpu")
 
 # What torch's own code gets from `x.device`. It equals the CPU, as torch needs, but is known by its
@@ -52,7 +54,7 @@ def index_of(device: Any) -> int | None:
 def storage_of(tensor: torch.Tensor) -> torch.UntypedStorage | None:
     """The mark lives on the storage, so views, `.data` and a Parameter share it as they share a device."""
     try:
-        with torch._C.DisableTorchFunction():
+        with private("no_torch_function")():
             return tensor.untyped_storage()
     except RuntimeError:  # sparse tensors and those inside vmap have none
         return None

@@ -10,10 +10,10 @@ import torch
 import torch.distributed as dist
 from torch.distributed import device_mesh, distributed_c10d
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils._pytree import tree_map_only
 
+from ..probes.internals import private
 from .devices import gpus, index_of, names_gpu
-from .patching import Function, constant, edit_arguments, for_script, replace
+from .patching import Function, constant, edit_arguments, for_script, replace, replace_private
 
 _asked_for: dict[str, str] = {}  # the backend that the script believes a group to have, by the group's name
 
@@ -94,7 +94,7 @@ def _moving_inputs(pre_forward: Function) -> Function:
         inputs = pre_forward(self, *args, **kwargs)
         if getattr(self, "_rehearsed_gpu", None) is None or torch.compiler.is_compiling():
             return inputs
-        return tree_map_only(torch.Tensor, lambda tensor: tensor.to(self._rehearsed_gpu), inputs)
+        return private("map_leaves")(torch.Tensor, lambda tensor: tensor.to(self._rehearsed_gpu), inputs)
 
     return _pre_forward
 
@@ -117,5 +117,5 @@ def install() -> None:
         replace(module, get_backend=_as_asked_for(module.get_backend))
     replace(dist, is_nccl_available=for_script(constant(True), constant(False)))
     replace(device_mesh.DeviceMesh, __init__=edit_arguments(device_mesh.DeviceMesh.__init__, _mesh_on_cpu))
-    ddp = DistributedDataParallel
-    replace(ddp, __init__=_ddp_on_cpu(ddp.__init__), _pre_forward=_moving_inputs(ddp._pre_forward))
+    replace(DistributedDataParallel, __init__=_ddp_on_cpu(DistributedDataParallel.__init__))
+    replace_private("before_ddp_forward", _moving_inputs(private("before_ddp_forward")))

@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from ..probes.internals import arguments_of, private
 from .devices import gpus, names_gpu
 from .patching import caller, replace
 
-_Generator = torch._C.Generator
+_Generator = torch.Generator  # before `install` replaces it
 generator = _Generator()
 
 # The Python-level calls that may draw. Watching every call at the dispatcher would be far slower.
@@ -32,7 +32,7 @@ DRAWING = frozenset(
 )
 
 
-class FromCudaGenerator(TorchDispatchMode):
+class FromCudaGenerator(private("DispatchMode")):  # type: ignore[misc]
     """Hands the stand-in to the ops that draw, which `F.dropout` and its like have no argument for."""
 
     @classmethod
@@ -58,10 +58,16 @@ class FromCudaGenerator(TorchDispatchMode):
 
 def _taking_generator(func: Any) -> Any:
     """`func` if it takes a generator, else the overload that differs from it only by taking one."""
-    wanted = {argument.name for argument in func._schema.arguments} | {"generator"}
+    wanted = _argument_names(func) | {"generator"}
     packet = func.overloadpacket
-    overloads = (func, *(getattr(packet, name) for name in packet.overloads()))
-    return next((op for op in overloads if {a.name for a in op._schema.arguments} == wanted), None)
+    for overload in (func, *(getattr(packet, name) for name in packet.overloads())):
+        if _argument_names(overload) == wanted:
+            return overload
+    return None
+
+
+def _argument_names(op: Any) -> set[str]:
+    return {argument.name for argument in arguments_of(op)}
 
 
 class _AnyGenerator(type(_Generator)):  # type: ignore[misc]

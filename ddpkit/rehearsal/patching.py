@@ -10,6 +10,8 @@ from typing import Any
 
 import torch
 
+from ..probes.internals import place_of
+
 Function = Callable[..., Any]
 _INSIDERS = ("torch", "ddpkit")
 _LAUNCHERS = ("torch.distributed.run", "torch.distributed.launch")  # they only count GPUs, to start ranks
@@ -31,6 +33,11 @@ def is_script(module: str) -> bool:
 def replace(owner: object, **functions: Any) -> None:
     for name, function in functions.items():
         setattr(owner, name, function)
+
+
+def replace_private(name: str, function: Function) -> None:
+    """`name` is one of those in probes/internals.py."""
+    setattr(*place_of(name), function)
 
 
 def constant(value: object) -> Function:

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 import torch.cuda.tunable
 
+from ..probes.internals import CUDA_QUERIES, private
 from .cuda_api import NCCL_VERSION, Properties
 from .devices import gpus
 from .patching import Function, caller, constant, for_script, is_script, replace
@@ -79,28 +80,29 @@ def _answer_private_queries() -> None:
     gpu = Properties()
     major, minor, patch = NCCL_VERSION
     of_the_build: dict[str, Function] = {
-        "_cuda_getCompiledVersion": constant(CUDA_NUMBER),
-        "_cuda_getAllocatorBackend": constant("native"),
-        "_nccl_version_suffix": constant(b""),
+        "cuda_version": constant(CUDA_NUMBER),
+        "allocator": constant("native"),
+        "nccl_suffix": constant(b""),
     }
     of_the_gpus: dict[str, Function] = {
-        "_nccl_version": constant(major << 32 | minor << 16 | patch),
-        "_cuda_getArchFlags": constant(f"sm_{gpu.major}{gpu.minor}"),
-        "_cuda_getDeviceCount": lambda: gpus.count,
-        "_cuda_getDevice": lambda: gpus.current,
-        "_cuda_getMemoryFraction": constant(1.0),
-        "_cuda_memoryStats": lambda device: collections.defaultdict(int),
-        "_cuda_canDeviceAccessPeer": constant(True),
-        "_cuda_isCurrentStreamCapturing": constant(False),
-        "_cuda_isHistoryEnabled": constant(False),
-        "_accelerator_getDeviceIndex": lambda: gpus.current,
+        "nccl_version": constant(major << 32 | minor << 16 | patch),  # as torch packs it
+        "architectures": constant(f"sm_{gpu.major}{gpu.minor}"),
+        "device_count": lambda: gpus.count,
+        "current_device": lambda: gpus.current,
+        "current_accelerator": lambda: gpus.current,
+        "memory_fraction": constant(1.0),
+        "memory_stats": lambda device: collections.defaultdict(int),
+        "peer_access": constant(True),
+        "is_capturing": constant(False),
+        "keeps_history": constant(False),
     }
-    _answer(torch._C, **of_the_gpus)
-    answers = of_the_build | of_the_gpus
+    bindings = private("bindings")
+    _answer(bindings, **{CUDA_QUERIES[query]: answer for query, answer in of_the_gpus.items()})
+    answers = {CUDA_QUERIES[query]: answer for query, answer in (of_the_build | of_the_gpus).items()}
 
     def find_missing(name: str) -> Function:
         if name in answers and is_script(caller()):
             return answers[name]
-        raise AttributeError(f"module 'torch._C' has no attribute {name!r}")
+        raise AttributeError(f"module {bindings.__name__!r} has no attribute {name!r}")
 
-    replace(torch._C, __getattr__=find_missing)
+    replace(bindings, __getattr__=find_missing)

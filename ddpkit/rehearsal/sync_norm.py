@@ -12,7 +12,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from .patching import Function, constant, replace
+from ..probes.internals import private
+from .patching import Function, constant, replace, replace_private
 
 
 class _SumOverRanks(torch.autograd.Function):
@@ -29,6 +30,7 @@ class _SumOverRanks(torch.autograd.Function):
 
 
 _sum_over_ranks: Function = _SumOverRanks.apply
+_check_input = private("check_sync_norm_input")
 
 
 def _normalize(norm: nn.SyncBatchNorm, input: Tensor) -> Tensor:
@@ -61,7 +63,7 @@ def _normalize(norm: nn.SyncBatchNorm, input: Tensor) -> Tensor:
 
 def _forward(self: nn.SyncBatchNorm, input: Tensor) -> Tensor:
     if self.training and dist.is_initialized() and dist.get_world_size(self.process_group) > 1:
-        self._check_input_dim(input)
+        _check_input(self, input)
         return _normalize(self, input)
     return nn.BatchNorm2d.forward(self, input)
 
@@ -69,4 +71,4 @@ def _forward(self: nn.SyncBatchNorm, input: Tensor) -> Tensor:
 def install() -> None:
     replace(nn.SyncBatchNorm, forward=_forward)
     # All that this method does is refuse a CPU model.
-    replace(nn.parallel.DistributedDataParallel, _passing_sync_batchnorm_handle=constant(None))
+    replace_private("refuse_cpu_sync_norm", constant(None))

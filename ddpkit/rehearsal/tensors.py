@@ -8,14 +8,15 @@ from numbers import Integral
 from typing import Any
 
 import torch
-import torch.utils._device
 import wrapt
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from ..probes.internals import default_device, private
+from ..probes.patching import uncompiled
 from . import amp, draws
 from .devices import CPU, DISGUISED, gpu_of, gpus, index_of, mark, names_gpu, storage_of
-from .patching import Function, caller, is_script, replace
+from .patching import Function, caller, is_script, replace, replace_private
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
@@ -27,6 +28,7 @@ _WHERE: dict[Any, Function] = {
     _TENSOR.is_cpu.__get__: lambda index: False,
     _TENSOR.get_device: lambda index: index,
 }
+_PARSE_TO = private("parse_to")
 _MOVES = ("to", "cuda", "cpu", "type", "type_as")
 
 
@@ -43,7 +45,7 @@ class OnCpu(TorchFunctionMode):
             if index is not None and is_script(caller()):
                 return _WHERE[func](index)
             return DISGUISED if index is not None and func == _TENSOR.device.__get__ else func(*args)
-        if func is torch.device or name == "_parse_to":
+        if func is torch.device or func is _PARSE_TO:
             return _describe(func, args, kwargs)
         if name in _MOVES and args and isinstance(args[0], Tensor):
             return _move(name, func, args, kwargs)
@@ -104,11 +106,7 @@ def _move(name: str, func: Function, args: Args, kwargs: Kwargs) -> Any:
 def _compute(name: str, func: Function, args: Args, kwargs: Kwargs) -> Any:
     inputs = _storages((*args, *kwargs.values()))
     device = kwargs.get("device")
-    if (
-        device is None
-        and _default_device() is not None
-        and func in torch.utils._device._device_constructors()
-    ):
+    if device is None and _default_device() is not None and func in private("constructors")():
         device = _default_device()  # its mode lies under ours, and would add the device too late
     if device is None:
         index = next((index for index in map(gpu_of, inputs) if index is not None), None)
@@ -123,7 +121,7 @@ def _compute(name: str, func: Function, args: Args, kwargs: Kwargs) -> Any:
     if name in amp.FULL_PRECISION:
         args = amp.widen(args, kwargs)
     if name in draws.DRAWING:
-        with draws.FromCudaGenerator():  # type: ignore[no-untyped-call]
+        with draws.FromCudaGenerator():
             result = func(*args, **kwargs)
     else:
         result = func(*args, **kwargs)
@@ -158,13 +156,13 @@ def _storages(values: Iterable[object]) -> list[torch.UntypedStorage | None]:
 
 
 def _default_device() -> torch.device | None:
-    device = torch.utils._device.CURRENT_DEVICE
+    device = default_device()
     return device if device is not None and names_gpu(device) else None
 
 
 def _within(function: Function) -> Function:
     def run(*args: Any, **kwargs: Any) -> Any:
-        if any(isinstance(mode, OnCpu) for mode in torch.overrides._get_current_function_mode_stack()):
+        if any(isinstance(mode, OnCpu) for mode in private("function_modes")()):
             return function(*args, **kwargs)
         with OnCpu():
             return function(*args, **kwargs)
@@ -186,17 +184,9 @@ def _storage_to_gpu(storage: torch.UntypedStorage, device: Any = None, non_block
     return _load(storage, f"cuda:{index_of('cuda' if device is None else device)}")
 
 
-def _never_compile(function: Function) -> None:
-    """After a graph break the compiler would take `function`, and what it calls, for the user's code."""
-    frames: Any = torch._C._dynamo.eval_frame
-    skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
-
-
 def _show_us_constructors(dynamo: Any) -> None:
     """In torch 2.9 the compiler takes most constructors, such as `arange`, past a mode."""
-    constructors: Any = torch.utils._device._device_constructors
-    dynamo.variables.torch.get_overridable_functions().update(constructors())
+    private("overridable_in_compiler")().update(private("constructors")())
 
 
 def install() -> None:
@@ -208,7 +198,6 @@ def install() -> None:
     # a call, and runs the user's hooks, custom functions and checkpointed blocks.
     thread: Any = threading.Thread
     replace(thread, _bootstrap_inner=_within(thread._bootstrap_inner))
-    autograd: Any = torch.autograd
-    replace(autograd, _engine_run_backward=_within(autograd._engine_run_backward))
-    _never_compile(OnCpu.__torch_function__)
+    replace_private("run_backward", _within(private("run_backward")))
+    uncompiled(OnCpu.__torch_function__)  # or, after a graph break, it is taken for the user's code
     OnCpu().__enter__()  # type: ignore[no-untyped-call]
