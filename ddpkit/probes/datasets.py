@@ -1,6 +1,6 @@
 """What can be told of a data set and its sampler without asking either for a sample."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import PurePath
 from types import ModuleType
 from typing import Any
@@ -21,8 +21,8 @@ from torch.utils.data import (
 
 from . import generators
 from .fingerprint import (
-    fingerprint_of,
-    fingerprints,
+    Round,
+    is_on_host,
     is_plain_array,
     leaves,
     memory_of,
@@ -31,6 +31,8 @@ from .fingerprint import (
 )
 
 ROWS_PROBED = 64  # of a store that may be far too large to hash whole
+MOST_STORES_IN_A_LIST = 8  # a longer list holds samples, not columns of them
+MOST_TRANSFORMS = 32  # looked at, in one list
 SAMPLE_WIDTH = 12  # hex digits of one sample's fingerprint
 SHUFFLERS = {"shuffle", "randperm", "permutation"}
 
@@ -49,7 +51,7 @@ def identity(dataset: Any) -> str:
         return text_hash(parts) if all(parts) else ""
     if not hasattr(dataset, "__len__"):
         return ""
-    stores = [store for store in _stores(dataset, 3) if len(store) >= len(dataset) > 0]
+    stores = [store for store in _stores(dataset, depth=3) if len(store) >= len(dataset) > 0]
     if not any(len(store) == len(dataset) for store in stores):
         return ""
     folders = [
@@ -60,37 +62,54 @@ def identity(dataset: Any) -> str:
 
 def _stores(value: Any, depth: int) -> Iterator[Any]:
     if isinstance(value, torch.Tensor | np.ndarray):
-        yield from [value] if value.ndim else []
+        if value.ndim:
+            yield value
     elif hasattr(value, "iloc"):
         yield value.to_numpy()
     elif isinstance(value, list | tuple | range | dict):
         items = list(value.values()) if isinstance(value, dict) else value
         yield items
-        yield from (
-            s for item in (items if len(items) <= 8 and depth else ()) for s in _stores(item, depth - 1)
-        )
+        if depth and len(items) <= MOST_STORES_IN_A_LIST:
+            for item in items:
+                yield from _stores(item, depth - 1)
     elif isinstance(value, Dataset) and depth:
-        yield from (store for attribute in vars(value).values() for store in _stores(attribute, depth - 1))
+        for attribute in vars(value).values():
+            yield from _stores(attribute, depth - 1)
 
 
 def _probe(store: Any) -> list[str]:
     with unobserved():
         rows = [store[row] for row in range(0, len(store), max(1, len(store) // ROWS_PROBED))]
-    rows = [row.tolist() if isinstance(row, np.ndarray) and row.dtype.hasobject else row for row in rows]
-    return [fingerprint_of(str(row) if hasattr(row, "__fspath__") else row) for row in rows]
+    with Round() as taken:
+        hashes = [taken.of_value(_comparable(row)) for row in rows]
+    taken.wait()  # once for a loader, not in every step
+    return [fingerprint() for fingerprint in hashes]
 
 
-def sample_hashes(batch: Any, size: int | None) -> list[str]:
+def _comparable(row: Any) -> Any:
+    if isinstance(row, np.ndarray) and row.dtype.hasobject:
+        return row.tolist()
+    if hasattr(row, "__fspath__"):
+        return str(row)
+    return row
+
+
+def sample_hashes(taken: Round, batch: Any, size: int | None) -> Callable[[], list[str]]:
     """A fingerprint for each sample of a collated batch, which has at most `size` of them."""
+    if not taken.is_wanted:
+        return list
     parts = leaves(batch)
     columns = [part for part in parts if _is_column(part) and size and len(part) <= size]
     if not columns:
-        whole = isinstance(batch, list) and size and len(batch) == size
-        return [fingerprint_of(item)[:SAMPLE_WIDTH] for item in (batch if whole else [batch])]
+        is_list_of_samples = isinstance(batch, list) and size and len(batch) == size
+        samples = [taken.of_value(sample) for sample in (batch if is_list_of_samples else [batch])]
+        return lambda: [sample()[:SAMPLE_WIDTH] for sample in samples]
     rows = max(map(len, columns))
-    hashed = [_row_hashes(column) for column in columns if len(column) == rows]
+    hashed = [_row_hashes(taken, column) for column in columns if len(column) == rows]
     texts = [part for part in parts if isinstance(part, str)]
-    return [text_hash(row)[:SAMPLE_WIDTH] for row in zip(*hashed, *([texts] if len(texts) == rows else []))]
+    if len(texts) == rows:
+        hashed.append(texts.copy)
+    return lambda: [text_hash(row)[:SAMPLE_WIDTH] for row in zip(*(column() for column in hashed))]
 
 
 def _is_column(part: Any) -> bool:
@@ -98,15 +117,16 @@ def _is_column(part: Any) -> bool:
     return bool((dense or is_plain_array(part)) and part.ndim and all(part.shape))
 
 
-def _row_hashes(column: Any) -> list[Any]:
+def _row_hashes(taken: Round, column: Any) -> Callable[[], list[Any]]:
     if isinstance(column, np.ndarray):
-        return [xxhash.xxh3_64_intdigest(row.tobytes()) for row in column]
+        return [xxhash.xxh3_64_intdigest(row.tobytes()) for row in column].copy
     with unobserved():
+        if not is_on_host(column):
+            return taken.of_each(column.detach().unbind())
         column = column.detach().contiguous()
-        if not column.is_cpu:
-            return fingerprints(column.unbind())
     memory, width = memory_of(column).cast("B"), column.nbytes // len(column)
-    return [xxhash.xxh3_64_intdigest(memory[start : start + width]) for start in range(0, len(memory), width)]
+    starts = range(0, len(memory), width)
+    return [xxhash.xxh3_64_intdigest(memory[start : start + width]) for start in starts].copy
 
 
 def sampling(loader: Any) -> dict[str, Any]:
@@ -139,7 +159,7 @@ def generators_in(value: Any, path: str = "dataset", depth: int = 4) -> Iterator
     if generators.name_of(value):
         yield path, value
     elif isinstance(value, list | tuple) and depth:
-        for place, item in enumerate(value[:32]):
+        for place, item in enumerate(value[:MOST_TRANSFORMS]):
             yield from generators_in(item, f"{path}[{place}]", depth - 1)
     elif depth and hasattr(value, "__dict__") and not isinstance(value, type | ModuleType | torch.Tensor):
         for name, item in list(vars(value).items()):

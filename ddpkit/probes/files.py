@@ -19,11 +19,14 @@ def install() -> None:
 
 def _on_audit(event: str, details: tuple[Any, ...]) -> None:
     global _busy
-    if event != "open" or _busy or isinstance(details[0], int) or details[2] & (os.O_WRONLY | os.O_TRUNC):
+    if event != "open" or _busy:
+        return
+    path, _, flags = details
+    if isinstance(path, int) or flags & (os.O_WRONLY | os.O_TRUNC):
         return
     _busy = True  # looking up a line of source opens a file too
     try:
-        _note_read(os.path.abspath(os.fsdecode(details[0])))
+        _note_read(os.path.abspath(os.fsdecode(path)))
     except (OSError, TypeError, ValueError):
         pass
     finally:

@@ -1,7 +1,8 @@
 """Fingerprints of tensors: equal bits in equal order, and nothing else, give equal fingerprints."""
 
 import ctypes
-from collections.abc import Iterable, Iterator
+import struct
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any
@@ -11,14 +12,13 @@ import torch
 import xxhash
 
 from ..records.events import HASH_WIDTH
+from . import sums
 from .internals import local_shard, private
+from .journal import journal
+from .settings import settings
 
 NOTHING = "-" * HASH_WIDTH  # no tensor, or one whose bits are out of reach
-CHUNK = 1 << 21  # elements summed at a time on a GPU, which bounds the scratch memory
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
-WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-# SplitMix64's constants, as the signed integers that torch computes with
-GOLDEN, MIX_1, MIX_2 = (n - (1 << 64) for n in (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB))
 
 
 @contextmanager
@@ -28,23 +28,112 @@ def unobserved() -> Iterator[None]:
         yield
 
 
+def is_on_host(tensor: torch.Tensor) -> bool:
+    return tensor.is_cpu
+
+
+def is_capturing() -> bool:
+    """While a CUDA graph is captured nothing runs, and any work of ours would become part of the graph."""
+    if settings.rehearsed_gpus or not torch.cuda.is_initialized():
+        return False
+    return torch.cuda.is_current_stream_capturing()
+
+
+class Round:
+    """Fingerprints that are taken together, in one launch for each device.
+
+        with Round() as taken:
+            weights = taken.of_each(parameters)
+        ...
+        if taken.has_arrived():
+            print(weights())
+
+    Those of CPU tensors are there at once. A round that is not wanted takes none.
+    """
+
+    def __init__(self, is_wanted: bool = True) -> None:
+        self.is_wanted = is_wanted
+        if is_wanted and is_capturing():
+            journal.skipped("work that is captured in a CUDA graph is not fingerprinted, nor are its replays")
+            self.is_wanted = False
+        self._to_sum: dict[torch.device, list[torch.Tensor]] = {}
+        self._sums: dict[torch.device, sums.Delivery] = {}
+        self._deliveries: list[sums.Delivery] = []
+
+    def __enter__(self) -> "Round":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        while self._to_sum:
+            device, tensors = self._to_sum.popitem()
+            with unobserved():
+                self._sums[device] = sums.Delivery(sums.mixed_sums(tensors))
+            self._deliveries.append(self._sums[device])
+
+    def has_arrived(self) -> bool:
+        return all(delivery.has_arrived() for delivery in self._deliveries)
+
+    def wait(self) -> None:
+        for delivery in self._deliveries:
+            delivery.wait()
+
+    def of_each(self, tensors: Iterable[Any], any_order: bool = False) -> Callable[[], list[str]]:
+        if not self.is_wanted:
+            return list
+        with unobserved():
+            parts = [plain_hash(tensor, any_order) or self._take(tensor) for tensor in tensors]
+        return lambda: [part if isinstance(part, str) else self._summed(*part) for part in parts]
+
+    def of_value(self, value: Any) -> Callable[[], str]:
+        """One fingerprint for the tensors, arrays, numbers and text in a nested value."""
+        if not self.is_wanted:
+            return str
+        parts = leaves(value)
+        tensors = self.of_each(part for part in parts if isinstance(part, torch.Tensor))
+        as_bytes = [part.tobytes() if is_plain_array(part) else part for part in parts]
+        plain = [part for part in as_bytes if isinstance(part, int | float | str | bytes)]
+        return lambda: text_hash([tensors(), plain])
+
+    def number(self, value: Any) -> Callable[[], Any]:
+        """The number in a tensor of one element, without the wait of `.item()`. Anything else is as it is."""
+        if not (self.is_wanted and isinstance(value, torch.Tensor) and value.numel() == 1):
+            return lambda: value
+        with unobserved():
+            if is_on_host(value):
+                plain = value.item()
+                return lambda: plain
+            delivery = sums.Delivery(value.detach().double().reshape(1).view(torch.int64))
+        self._deliveries.append(delivery)
+        return lambda: struct.unpack("d", struct.pack("q", *delivery.values))[0]
+
+    def _take(self, tensor: torch.Tensor | None) -> str | tuple[torch.device, int]:
+        """The fingerprint, or the device and the place among its sums where it will be."""
+        found = _fingerprint(tensor)
+        if isinstance(found, str):
+            return found
+        device = found.device
+        queue = self._to_sum.setdefault(device, [])
+        queue.append(found)
+        return device, len(queue) - 1
+
+    def _summed(self, device: torch.device, place: int) -> str:
+        return f"{self._sums[device].values[place] % (1 << 64):016x}"
+
+
 def fingerprints(tensors: Iterable[torch.Tensor | None]) -> list[str]:
-    """From a GPU, only one integer for each tensor comes to the host."""
-    with unobserved():
-        hashes = [plain_hash(tensor) or _fingerprint(tensor) for tensor in tensors]
-        for device in {value.device for value in hashes if not isinstance(value, str)}:
-            sums = {i: v for i, v in enumerate(hashes) if not isinstance(v, str) and v.device == device}
-            for index, total in zip(sums, torch.stack(list(sums.values())).tolist()):
-                hashes[index] = f"{total % (1 << 64):016x}"
-    return list(map(str, hashes))
+    """This waits for a GPU, so the probes of a step use a Round."""
+    with Round() as taken:
+        hashes = taken.of_each(tensors)
+    taken.wait()
+    return hashes()
 
 
 def fingerprint_of(value: Any) -> str:
-    """One fingerprint for the tensors, arrays, numbers and text in a nested value."""
-    parts = leaves(value)
-    tensors = fingerprints(part for part in parts if isinstance(part, torch.Tensor))
-    plain = [part.tobytes() if is_plain_array(part) else part for part in parts]
-    return text_hash([tensors, [part for part in plain if isinstance(part, int | float | str | bytes)]])
+    """`Round.of_value`, waited for."""
+    with Round() as taken:
+        fingerprint = taken.of_value(value)
+    taken.wait()
+    return fingerprint()
 
 
 def text_hash(value: object) -> str:
@@ -59,8 +148,11 @@ def leaves(value: Any, depth: int = 6) -> list[Any]:
     """The ends of a batch, whether it is made of containers or of the user's own class."""
     if isinstance(value, torch.Tensor | str | bytes | int | float | type) or depth == 0:
         return [value]
-    if isinstance(value, dict | list | tuple):
-        parts = value.values() if isinstance(value, dict) else value
+    parts: Iterable[Any]
+    if isinstance(value, dict):
+        parts = value.values()
+    elif isinstance(value, list | tuple):
+        parts = value
     elif hasattr(value, "__dict__") and not callable(value):
         parts = vars(value).values()
     else:
@@ -84,14 +176,15 @@ def plain_hash(tensor: Any, any_order: bool = False) -> str:
 
     With `any_order`, a transposed tensor is read as it lies in memory, which spares a copy.
     """
-    if type(tensor) not in PLAIN_TYPES or not tensor.is_cpu:
+    if type(tensor) not in PLAIN_TYPES or not is_on_host(tensor):
         return ""
     if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_conj() or tensor.is_neg():
         return ""
     size = tensor.nbytes
     dense = tensor.is_contiguous() or (any_order and _fills_its_span(tensor))
-    address = _address(tensor) if size and dense else 0
-    return xxhash.xxh3_64_hexdigest(_window(address, size)) if address else ""
+    if not (size and dense and (address := _address(tensor))):
+        return ""
+    return xxhash.xxh3_64_hexdigest(_window(address, size))
 
 
 def _fills_its_span(tensor: torch.Tensor) -> bool:
@@ -104,20 +197,26 @@ def _fills_its_span(tensor: torch.Tensor) -> bool:
 
 
 def _fingerprint(tensor: torch.Tensor | None) -> str | torch.Tensor:
+    """The fingerprint, or else the tensor that its device has to sum."""
     if tensor is not None and hasattr(tensor, "to_local"):
         tensor = local_shard(tensor)
     if tensor is None or tensor.is_meta or tensor.is_nested or tensor.is_quantized:
         return NOTHING
     if tensor.layout != torch.strided:
-        sparse = (tensor.to_dense() if tensor.is_mkldnn else tensor).detach().to_sparse().coalesce()
+        if tensor.is_mkldnn:
+            tensor = tensor.to_dense()
+        sparse = tensor.detach().to_sparse().coalesce()
         return text_hash(fingerprints([sparse.indices(), sparse.values()]))
     if tensor.numel() == 0:
         return text_hash(tensor.shape)
     if not _address(tensor):
         return NOTHING
-    if not tensor.is_contiguous() or tensor.is_conj() or tensor.is_neg():
-        tensor = tensor.detach().resolve_conj().resolve_neg().contiguous()
-    return xxhash.xxh3_64_hexdigest(memory_of(tensor)) if tensor.is_cpu else mixed_sum(tensor.detach())
+    if tensor.is_conj() or tensor.is_neg():
+        tensor = tensor.detach().resolve_conj().resolve_neg()
+    if not is_on_host(tensor):
+        return tensor
+    in_order = tensor.detach().contiguous()
+    return xxhash.xxh3_64_hexdigest(memory_of(in_order))
 
 
 def _address(tensor: torch.Tensor) -> int:
@@ -128,18 +227,3 @@ def _address(tensor: torch.Tensor) -> int:
         return tensor.data_ptr()
     except RuntimeError:
         return 0
-
-
-def mixed_sum(tensor: torch.Tensor) -> torch.Tensor:
-    """Sum each element's bits, scrambled with its position. Integer sums do not depend on order."""
-    flat = tensor.as_strided((tensor.numel(),), (1,))
-    words = flat.view(WORDS[min(tensor.element_size(), 8)])
-    total = torch.zeros((), dtype=torch.int64, device=tensor.device)
-    for start in range(0, len(words), CHUNK):
-        chunk = words[start : start + CHUNK]
-        mixed = torch.arange(start + 1, start + 1 + len(chunk), device=tensor.device).mul_(GOLDEN).add_(chunk)
-        for shift, factor in ((30, MIX_1), (27, MIX_2), (31, 1)):
-            unsigned_shift = (mixed >> shift).bitwise_and_((1 << (64 - shift)) - 1)
-            mixed.bitwise_xor_(unsigned_shift).mul_(factor)
-        total += mixed.sum()
-    return total

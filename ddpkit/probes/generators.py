@@ -15,13 +15,14 @@ import torch
 
 from ..records.calls import Site
 from . import sites, stand_in
-from .fingerprint import fingerprint_of, text_hash, unobserved
+from .fingerprint import fingerprint_of, is_capturing, text_hash, unobserved
 from .internals import identity_of
 from .journal import journal
 from .patching import Observation, observe
 from .settings import settings
 
 REMEDY_SEED = 20240229
+MOST_SEED_CHARACTERS = 80
 TORCH, CUDA, NUMPY, PYTHON = "torch", "torch.cuda", "numpy.random", "random"
 OBJECT_NAMES = {
     np.random.Generator: "numpy.random.Generator",
@@ -48,6 +49,7 @@ reseeded: set[str] = set()  # cleared by whoever wants to know about a stretch o
 objects_made: dict[str, Any] = {}  # the latest Generator object from each line of the user's code
 _written: set[Any] = set()
 _seeding = False
+_fetching = False  # a DataLoader is asking its data set for samples
 
 
 def install() -> None:
@@ -86,14 +88,20 @@ def state_of(generator: Any) -> str:
     if generator is np.random or isinstance(generator, np.random.RandomState):
         return fingerprint_of(generator.get_state(legacy=False))
     if generator is torch.cuda:  # before CUDA starts there is no state; afterwards, draws move an offset
+        if is_capturing() or not torch.cuda.is_initialized():  # a fork must leave its parent's CUDA alone
+            return ""
         drawn = [g.initial_seed() for g in torch.cuda.default_generators if g.get_offset()]
         return text_hash(drawn) if drawn else ""
-    return text_hash(hash(generator.getstate()[1]))
+    _, twister, _ = generator.getstate()
+    return text_hash(hash(twister))
 
 
 def look_for_draws(site: Callable[[], Site] | None = None) -> None:
     """Write down the streams that have moved. `site` says who moved them, where that is known."""
-    site = site or (sites.here if settings.trace else tuple)  # in a trace, earlier lines have been cleared
+    if is_capturing():  # a CUDA generator refuses to be read then
+        return
+    if site is None:
+        site = sites.here if settings.trace else tuple  # in a trace, earlier lines have been cleared
     for key, stream in list(undrawn.items()):
         state = state_of(stream.generator)
         if state != stream.state:
@@ -115,7 +123,7 @@ def torch_object_draws(generator: torch.Generator, site: Site) -> None:
     is_stand_in = settings.rehearsed_gpus and identity_of(generator) == identity_of(_resolve(CUDA))
     if _is_remedied(name, site) and generator.initial_seed() != REMEDY_SEED:
         generator.manual_seed(REMEDY_SEED)
-    if not is_stand_in and (name, site) not in _written:
+    if not is_stand_in and (name, site) not in _written and not is_capturing():
         look_for_draws()  # it may have been seeded from a global one
         _write_draw(name, state_of(generator), site, generator.initial_seed(), site)
 
@@ -144,21 +152,24 @@ def _follow(name: str, generator: Any, seeded_at: Site, seed: Any) -> None:
         was_seeding, _seeding = _seeding, True
         _apply_remedy(_resolve(generator))
         _seeding = was_seeding
-    key = generator if isinstance(generator, str) else id(generator)
+    is_object = not isinstance(generator, str)
+    key = id(generator) if is_object else generator
     undrawn.pop(key, None)
-    if key != name and seeded_at:
+    if is_object and seeded_at:
         objects_made[f"the {name} of {seeded_at[0].file}, line {seeded_at[0].line}"] = generator
-    if key != name and any((s.name, s.seeded_at) == (name, seeded_at) for s in undrawn.values() if seeded_at):
-        return
+        if any(stream.name == name and stream.seeded_at == seeded_at for stream in undrawn.values()):
+            return  # one object stands for all that this line makes
     if (name, seeded_at) not in _written:  # a line that seeds for every sample is followed once
-        plain = seed if isinstance(seed, int | float | None) else repr(seed)[:80]
+        plain = seed if isinstance(seed, int | float | None) else repr(seed)[:MOST_SEED_CHARACTERS]
         undrawn[key] = Stream(
             name, generator, state_of(generator), seeded_at, plain, _initial_seed(generator)
         )
 
 
 def _is_remedied(name: str, site: Site) -> bool:
-    return [name, *(site[0][:2] if site else (None, None))] in settings.reseed
+    if not site:
+        return [name, None, None] in settings.reseed
+    return [name, site[0].file, site[0].line] in settings.reseed
 
 
 def _apply_remedy(generator: Any) -> None:
@@ -184,12 +195,26 @@ def _seeded(names: tuple[str, ...], generator: Any, given: list[Any]) -> Observa
     try:
         made = yield
         for name in names:
-            _follow(name, name if name not in OBJECT_NAMES.values() else generator or made, site, seed)
-            event = {"generator": name, "site": site, "time": time.time()}
-            journal.define("seed", ("seed", name, site), event.copy)
+            if name in OBJECT_NAMES.values():
+                _follow(name, generator or made, site, seed)
+            else:
+                _follow(name, name, site, seed)
+            event: dict[str, Any] = {"generator": name, "site": site, "time": time.time()}
+            if _fetching and not sites.is_user_file(sites.calling_file()):
+                event["in_loader"] = True  # torchvision's FakeData, for one, seeds for each sample
+            journal.define("seed", ("seed", name, site, "in_loader" in event), event.copy)
     finally:
         _seeding = False
     reseeded.update(names)
+
+
+def on_fetch(*args: Any, **kwargs: Any) -> Observation:
+    global _fetching
+    was_fetching, _fetching = _fetching, True
+    try:
+        yield
+    finally:
+        _fetching = was_fetching
 
 
 def _on_seed(names: tuple[str, ...], *args: Any, **kwargs: Any) -> Observation:

@@ -7,11 +7,11 @@ are not those that the pass before it started from.
                                      ^ step 1 is written              ^ step 2
 
 What happens to the weights in between and is undone, such as validating with an average, is not seen.
+Only the fingerprints can tell whether there was a step, so this probe, unlike the others, waits for a GPU.
 """
 
 import gc
 import sys
-import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -22,8 +22,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ..records.calls import Site
 from ..records.events import BY_HAND
-from . import lifecycle, models, sites, steps
-from .fingerprint import NOTHING, PLAIN_TYPES, fingerprints, leaves
+from . import lifecycle, models, schedule, sites, steps
+from .fingerprint import NOTHING, PLAIN_TYPES, Round, fingerprints, is_capturing, leaves
 from .journal import journal
 from .patching import Observation, observe
 
@@ -56,7 +56,7 @@ def _is_needed() -> bool:
     if steps.has_optimizer():
         _weights.tensors, _weights.hashes = [], ""
         return False
-    return not models.in_nested_pass()
+    return not models.in_nested_pass() and not is_capturing()
 
 
 def _on_forward(*args: Any, **kwargs: Any) -> Observation:
@@ -106,14 +106,12 @@ def _look_for_step(unsure: bool = False) -> None:
         return
     if not _weights.id:
         _weights.id = steps.define_optimizer(BY_HAND, _weights.tensors, _weights.site)
+    hashes = {"before": before, "grads": NOTHING * len(_weights.tensors), "after": _weights.hashes}
     steps.write_step(
+        [Round(schedule.wants_weights())],
+        lambda: {**hashes, "settings": []},
         optimizer=_weights.id,
         site=_weights.site,
-        time=time.time(),
-        before=before,
-        grads=NOTHING * len(_weights.tensors),
-        after=_weights.hashes,
-        settings=[],
         began=_weights.calls,
         unsure=unsure,
     )

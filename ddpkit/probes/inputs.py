@@ -10,8 +10,8 @@ import torch
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.utils.hooks import RemovableHandle
 
-from . import groups, sites
-from .fingerprint import fingerprint_of
+from . import deferred, groups, schedule, sites
+from .fingerprint import Round
 from .internals import private
 from .journal import journal
 from .patching import Observation, uncompiled
@@ -32,7 +32,8 @@ def on_batch() -> None:
 
 def on_gradients() -> None:
     global _hook, _seen_in_pass, _fresh_batch, _passes_from_loader
-    _passes_from_loader += _fresh_batch
+    if _fresh_batch:
+        _passes_from_loader += 1
     _seen_in_pass, _fresh_batch = 0, False
     if _passes_from_loader > 1:  # the first may follow a mere peek at a batch
         stop()
@@ -55,13 +56,15 @@ def on_compiler_use(*args: Any, **kwargs: Any) -> Observation:
 @uncompiled
 def _on_call(module: torch.nn.Module, args: tuple[Any, ...]) -> None:
     global _seen_in_pass
-    if _seen_in_pass >= MOST_IN_A_PASS or not torch.is_grad_enabled():
+    if _seen_in_pass >= MOST_IN_A_PASS or not torch.is_grad_enabled() or not schedule.wants_data():
         return
     # What has been through a trained layer needs a gradient; data does not.
     data = [value for value in args if type(value) is torch.Tensor and not value.requires_grad]
     if data and private("graph_task_id")() == -1:
         _seen_in_pass += 1
         try:
-            journal.write("input", hash=fingerprint_of(data), site=sites.here())
+            with Round() as taken:
+                fingerprint = taken.of_value(data)
+            deferred.write("input", [taken], lambda: {"hash": fingerprint()}, site=sites.here())
         except Exception as failure:
             journal.skipped(f"a probe failed and missed a call: {failure!r}")

@@ -2,12 +2,13 @@
 
 import os
 
-import torch
 import wrapt
 
 from . import (
     children,
     collectives,
+    deferred,
+    determinism,
     environment,
     generators,
     groups,
@@ -33,7 +34,7 @@ def install_probes() -> None:
     if settings.rehearsed_gpus:
         stand_in.install(settings.rehearsed_gpus)
     if settings.deterministic:
-        _insist_on_determinism()
+        determinism.install()
     if settings.local:
         rendezvous.install()
     children.install()
@@ -53,6 +54,8 @@ def install_probes() -> None:
         operations.install()
         children.on_fork.append(operations.forget)
         lifecycle.last_words.append(operations.flush)
+    children.on_fork.append(deferred.forget)
+    lifecycle.last_words.append(deferred.finish)  # after all that may still take fingerprints
     if settings.trace:
         lines.install()
     elif settings.survey and not settings.watches("ops"):
@@ -65,10 +68,3 @@ def _watch_compiler(dynamo: object) -> None:
     observe(*place_of("compile_graph"), operations.on_compile)
     observe(*place_of("use_compiler"), operations.on_compiler_use)
     observe(*place_of("use_compiler"), inputs.on_compiler_use)
-
-
-def _insist_on_determinism() -> None:
-    """The remedy for a nondeterministic op. The script is not allowed to turn it off again."""
-    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-    torch.use_deterministic_algorithms(True, warn_only=True)
-    torch.use_deterministic_algorithms = lambda *args, **kwargs: None

@@ -92,6 +92,10 @@ def arguments_of(op: Any) -> list[Any]:
     return list(op._schema.arguments)
 
 
+def results_of(op: Any) -> list[Any]:
+    return list(op._schema.returns)
+
+
 def number_of(node: Any) -> int:
     """The number that `node_number` gave to an autograd node."""
     return int(node._sequence_nr())

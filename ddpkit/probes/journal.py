@@ -10,7 +10,9 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 from ..records.calls import Site
-from ..records.events import FORMAT, SITE_FIELDS
+from ..records.events import FORMAT, NEWEST_FORMAT, SITE_FIELDS
+from . import schedule
+from .pages import ROUTINE, Pages
 from .settings import settings
 
 MOST_DEFINITIONS = 4096  # remembered; past that they are written again, which keeps memory flat
@@ -28,22 +30,32 @@ class Journal:
         self._descriptor: int | None = None
         self._ids: dict[Hashable, int] = {}
         self._next_id = 0
+        self._pages: Pages | None = None  # where the journal is kept within a bound
         self.lock = threading.RLock()
 
     def begin(self, name: str = "", **header: Any) -> None:
         """Start afresh, as a new or forked process must. The file appears with the first event."""
         if self._descriptor is not None:
             os.close(self._descriptor)
+        if self._pages:
+            self._pages.close()
         Journal.__init__(self)
         self.name = name or f"process-{os.getpid()}-{os.urandom(3).hex()}"
         self.header = {"format": FORMAT, "pid": os.getpid(), "time": time.time(), **header}
         self.muted = False
+        if settings.thin:
+            self._pages = Pages(self.path(""))
 
     def become(self, **header: Any) -> None:
         """Learn what this process is for. A spawned one has run the script's top level by now."""
         self.header.update(header)
         if self.is_open:
             self.write("start", **self.header)
+
+    def use_format_2(self) -> None:
+        """From here on, a reader of format 1 would miss what it cannot read, so it has to refuse."""
+        if self.header.get("format") == FORMAT:
+            self.become(format=NEWEST_FORMAT)
 
     def path(self, suffix: str) -> str:
         return os.path.join(settings.folder, self.name + suffix)
@@ -53,7 +65,15 @@ class Journal:
         for name, value in values.items():
             if isinstance(value, tuple) and name in SITE_FIELDS:
                 values[name] = self._site_id(value)
-        self.append(_line(kind, values))
+        line = _line(kind, values)
+        if self._pages and kind == "call":
+            self._pages.remember(values, line)
+        self.append(line, lasts=kind not in ROUTINE)
+        if kind in ROUTINE and kind != "call":  # a definition stays on the page of what it describes
+            self._end_overfull_page()
+
+    def write_digests(self, event: int, values: dict[str, Any], lasts: bool) -> None:
+        self.append(_line("digests", {"of": event, "values": values}), lasts)
 
     def define(self, kind: str, key: Hashable, describe: Callable[[], dict[str, Any]]) -> int:
         """The id of something that recurs; it is described the first time only."""
@@ -76,8 +96,11 @@ class Journal:
     def issue(self, line: bytes) -> int:
         """Write the line that stands for a defined call. Return its place among this process's calls."""
         with self.lock:
+            if self._pages and (definition := self._pages.note_call(int(line))):
+                self.append(definition)
             self.append(line)
             self.calls += 1
+            self._end_overfull_page()
             return self.calls - 1
 
     def skipped(self, what: str) -> None:
@@ -91,15 +114,59 @@ class Journal:
     def open(self) -> None:
         self.append(b"")
 
-    def append(self, line: bytes) -> None:
+    @property
+    def is_lasting(self) -> bool:
+        """Whether what is written now is never dropped."""
+        return self._pages is None or self._pages.page.lasts
+
+    def follow_schedule(self) -> None:
+        """Between steps: begin a new page if this one is full, or fingerprinting begins or ends here."""
+        if self._pages is None:
+            return
+        if self._pages.page.fullness >= 1 or self._should_last(self._pages) != self.is_lasting:
+            self._turn_page(self._pages)
+
+    def _should_last(self, pages: Pages) -> bool:
+        return schedule.wants_weights() and pages.has_room
+
+    def _end_overfull_page(self) -> None:
+        """A job may go on for long without a step."""
+        if self._pages and self._pages.page.fullness >= 2:
+            self._turn_page(self._pages)
+
+    def _turn_page(self, pages: Pages) -> None:
+        if self.muted:
+            return
+        with self.lock:
+            lasts = self._should_last(pages)
+            if self.header["format"] == FORMAT:
+                self.header["format"] = NEWEST_FORMAT
+                self.append(_line("start", self.header), lasts=True)
+            try:
+                made = pages.turn(lasts)
+            except OSError as error:
+                self.give_up(error)
+                return
+            place = {"number": pages.page.number, "calls": self.calls, "steps": schedule.steps_taken}
+            self.append(_line("page", {**place, "lasts": lasts, "made": made}), lasts=True)
+
+    def append(self, line: bytes, lasts: bool = False) -> None:
+        """With `lasts`, the line stays in the journal even when its page is dropped."""
         if self.muted:
             return
         try:
             if self._descriptor is None:
                 self._descriptor = os.open(self.path(".jsonl"), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
-                line = _line("start", self.header) + line
-            while line:
-                line = line[os.write(self._descriptor, line) :]
+                _write_all(self._descriptor, _line("start", self.header))
+            if self._pages is None:
+                _write_all(self._descriptor, line)
+                return
+            with self.lock:
+                self._pages.count(line)
+                if self._pages.descriptor is not None:
+                    _write_all(self._pages.descriptor, line)
+                if lasts or self._pages.descriptor is None:
+                    _write_all(self._descriptor, line)
         except OSError as error:
             self.give_up(error)
 
@@ -116,6 +183,12 @@ class Journal:
             for notice in on_new_site:
                 notice(site)
         return self.define("site", site, lambda: {"frames": site})
+
+
+def _write_all(descriptor: int, data: bytes) -> None:
+    while data:
+        written = os.write(descriptor, data)
+        data = data[written:]
 
 
 def _line(kind: str, values: dict[str, Any]) -> bytes:

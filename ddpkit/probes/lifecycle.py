@@ -67,6 +67,8 @@ def recorded_ending(wind_down: Callable[[], None] = lambda: None) -> Iterator[No
         code = exit_code(leaving)
         if code == 0:
             wind_down()
+        elif isinstance(caught := leaving.__context__, Exception) and _is_a_librarys(leaving):
+            write_failure(caught)  # Hydra, for one, catches the script's exception and calls sys.exit(1)
         reason = leaving.code if isinstance(leaving.code, str) else ""
         write_end("exited", code=code, error=reason, site=_raised_at(leaving))
         raise
@@ -86,15 +88,33 @@ def watch_interpreter_exit() -> None:
         previous(kind, error, trace)
 
     sys.excepthook = excepthook
-    atexit.register(lambda: write_end("returned") if journal.is_open else None)
+    atexit.register(_end_open_journal)
+
+
+def _end_open_journal() -> None:
+    if journal.is_open:
+        write_end("returned")
 
 
 def exit_code(leaving: SystemExit) -> int:
-    return leaving.code if isinstance(leaving.code, int) else int(leaving.code is not None)
+    if leaving.code is None:
+        return 0
+    return leaving.code if isinstance(leaving.code, int) else 1
+
+
+def _is_a_librarys(leaving: SystemExit) -> bool:
+    """Whether a library exits over an exception that came through the user's code, and not one of its own."""
+    *_, (frame, _) = traceback.walk_tb(leaving.__traceback__)
+    caught = leaving.__context__
+    return not sites.is_user_file(frame.f_code.co_filename) and bool(caught and _raised_at(caught))
 
 
 def write_failure(error: BaseException) -> None:
-    cuda = {"unmappable": unmappable(error)} if settings.rehearsed_gpus else {"wants_cuda": wants_cuda(error)}
+    cuda: dict[str, Any]
+    if settings.rehearsed_gpus:
+        cuda = {"unmappable": unmappable(error)}
+    else:
+        cuda = {"wants_cuda": wants_cuda(error)}
     write_end(
         "raised",
         error=summarize(error),

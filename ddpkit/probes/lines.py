@@ -53,13 +53,16 @@ def _after_line(frame: FrameType, line: int, returned: Any) -> None:
     path = frame.f_code.co_filename
 
     def site() -> Site:
-        return sites.site_of([(path, line, frame.f_code.co_name)]) + sites.walk(frame.f_back)[0]
+        callers, _ = sites.walk(frame.f_back)
+        return sites.site_of([(path, line, frame.f_code.co_name)]) + callers
 
     _looks[path, line] += 1
     if _looks[path, line] <= MOST_LOOKS_FOR_DRAWS:
         generators.look_for_draws(site)
-    values = list(frame.f_locals.values()) if _looks[path, line] <= MOST_LOOKS_FOR_ORDER else []
-    for names in _new_string_lists([returned, *values]):
+    values = [returned]
+    if _looks[path, line] <= MOST_LOOKS_FOR_ORDER:
+        values += frame.f_locals.values()
+    for names in _new_string_lists(values):
         journal.write("order", ordered=text_hash(names), unordered=text_hash(sorted(names)), site=site())
 
 

@@ -9,13 +9,14 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, Subset, get_worker_info
 
 from ..records.calls import Site
-from . import children, datasets, generators, inputs, sites
-from .fingerprint import fingerprint_of
+from . import children, datasets, deferred, generators, inputs, schedule, sites
+from .fingerprint import Round
 from .internals import place_of
 from .journal import journal
 from .patching import Observation, observe
 
 FETCHES_WATCHED = 3  # in each worker
+EPOCHS_SAMPLED = 3  # of each loader, in a job that is no longer fingerprinted throughout
 
 
 @dataclass
@@ -29,6 +30,7 @@ class Epoch:
     indices: deque[Any] = field(default_factory=deque)  # asked for and not yet delivered
     worker: int | None = None
     finished: bool = False
+    is_fingerprinted: bool = True  # so far, without a break
 
 
 _made_at: weakref.WeakKeyDictionary[Any, Site] = weakref.WeakKeyDictionary()
@@ -48,6 +50,8 @@ def install() -> None:
     observe(*place_of("next_batch"), _on_batch)
     observe(*place_of("fetch_by_index"), _on_fetch)
     observe(*place_of("fetch_from_stream"), _on_fetch)
+    observe(*place_of("fetch_by_index"), generators.on_fetch)
+    observe(*place_of("fetch_from_stream"), generators.on_fetch)
 
 
 def _on_create(made: Any, *args: Any, **kwargs: Any) -> Observation:
@@ -76,19 +80,26 @@ def _on_epoch(loader: Any) -> Observation:
     epoch = Epoch(_ids[loader], loader.dataset, size, loader.in_order)
     made_at = _made_at.get(loader, ())
     children.for_workers.update(loader=epoch.loader, epoch=_epochs_begun[made_at])
+    if _epochs_begun[made_at] < EPOCHS_SAMPLED:
+        schedule.look_at_epoch()
+        journal.follow_schedule()
+    epoch.is_fingerprinted = _epochs_begun[made_at] < EPOCHS_SAMPLED or schedule.is_early()
     _epochs_begun[made_at] += 1
     journal.write("epoch", loader=epoch.loader, complete=False, length=_length(loader), site=sites.here())
     _starting.append(epoch)
     try:
-        _epochs[(yield)] = epoch
+        iterator = yield
+        _epochs[iterator] = epoch
     finally:
         _starting.pop()
 
 
 def _length(loader: Any) -> int | None:
     """Asking a stream's loader for its length would make it warn of batches beyond that."""
+    if isinstance(loader.dataset, IterableDataset):
+        return None
     try:
-        return None if isinstance(loader.dataset, IterableDataset) else len(loader)
+        return len(loader)
     except (TypeError, NotImplementedError):
         return None
 
@@ -117,13 +128,20 @@ def _on_batch(iterator: Any) -> Observation:
         return
     inputs.on_batch()
     asked = epoch.indices.popleft() if epoch.indices else None
-    indices = _base_indices(epoch.dataset, asked) if epoch.ordered else None
-    journal.write(
+    epoch.is_fingerprinted = epoch.is_fingerprinted and schedule.wants_data()
+    indices = None
+    if epoch.ordered and epoch.is_fingerprinted:
+        indices = _base_indices(epoch.dataset, asked)
+    size = len(asked) if isinstance(asked, list) else epoch.batch_size
+    with Round(epoch.is_fingerprinted) as taken:
+        whole = taken.of_value(batch)
+        samples = datasets.sample_hashes(taken, batch, size)
+    deferred.write(
         "batch",
+        [taken],
+        lambda: {"hash": whole(), "samples": samples()},
         loader=epoch.loader,
-        hash=fingerprint_of(batch),
         indices=indices,
-        samples=datasets.sample_hashes(batch, len(asked) if isinstance(asked, list) else epoch.batch_size),
         worker=epoch.worker,
         grad=torch.is_grad_enabled(),
         site=sites.here(),
@@ -132,7 +150,8 @@ def _on_batch(iterator: Any) -> Observation:
 
 def _base_indices(dataset: Any, asked: Any) -> list[int] | None:
     try:
-        return datasets.unwrap(dataset, asked if isinstance(asked, list) else [asked])[1]
+        _, indices = datasets.unwrap(dataset, asked if isinstance(asked, list) else [asked])
+        return indices
     except (TypeError, ValueError, RuntimeError):  # a sampler may yield keys of any kind
         return None
 
@@ -144,8 +163,9 @@ def _on_fetch(fetcher: Any, indices: Any) -> Observation:
     fetch = _fetches[worker.id]
     _fetches[worker.id] += 1
     held = dict(datasets.generators_in(worker.dataset))
-    for generator in held.values() if fetch == 0 else ():
-        generators.follow_object(generator)
+    if fetch == 0:
+        for generator in held.values():
+            generators.follow_object(generator)
     watched = held | generators.objects_made
     watched.update({name: name for name in (generators.TORCH, generators.NUMPY, generators.PYTHON)})
     before = {name: generators.state_of(generator) for name, generator in watched.items()}

@@ -3,24 +3,30 @@
 import gc
 import sys
 import weakref
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ..records.calls import Site
-from . import groups, inputs, sites
-from .fingerprint import fingerprint_of, leaves
+from . import deferred, groups, inputs, schedule, sites
+from .fingerprint import Round, fingerprint_of, leaves
 from .internals import private
 from .journal import journal
 from .patching import Observation, observe, uncompiled
 from .settings import settings
 
+
+class Managed(NamedTuple):
+    parameter: weakref.ref[nn.Parameter]  # its id may have gone to another since
+    manager: int | str
+
+
 backward_site: Site = ()
 wrappers: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()  # DDP model -> its id
 trainable: weakref.WeakKeyDictionary[Any, list[nn.Parameter]] = weakref.WeakKeyDictionary()  # by DDP model
-_managed: dict[int, tuple[weakref.ref[nn.Parameter], int | None]] = {}
+_managed: dict[int, Managed] = {}
 _reached_around: list[Site] = []
 
 
@@ -35,9 +41,9 @@ def install() -> None:
 
 def manager_of(parameter: torch.Tensor) -> int | str | None:
     """The id of the DDP model that averages its gradient; else "sharded" if that is on purpose, or None."""
-    reference, model = _managed.get(id(parameter), (lambda: None, None))
-    if reference() is parameter:
-        return "sharded" if model is None else model
+    managed = _managed.get(id(parameter))
+    if managed and managed.parameter() is parameter:
+        return managed.manager
     fsdp = sys.modules.get("torch.distributed.fsdp")
     on_purpose = hasattr(parameter, "to_local") or getattr(parameter, "tensor_model_parallel", False)
     flattened = fsdp and (isinstance(parameter, fsdp.FlatParameter) or hasattr(parameter, "_fsdp_flattened"))
@@ -52,7 +58,8 @@ def names_of(parameters: list[torch.Tensor]) -> list[str | None]:
         inner = {id(child) for module in modules for child in vars(module).get("_modules", {}).values()}
         for root in modules:
             if id(root) not in inner and "_parameters" in vars(root):
-                for name, parameter in root.named_parameters(prefix=type(root).__name__ * bool(wrappers)):
+                prefix = type(root).__name__ if wrappers else ""  # to tell it from the wrapped model's
+                for name, parameter in root.named_parameters(prefix=prefix):
                     names.setdefault(id(parameter), name)
     return [names.get(id(parameter)) for parameter in parameters]
 
@@ -64,7 +71,6 @@ def _on_wrap(ddp: Any, *args: Any, **kwargs: Any) -> Observation:
     description = {
         "group": groups.name_of(ddp.process_group),
         "elements": sum(parameter.numel() for parameter in averaged.values()),
-        "find_unused": ddp.find_unused_parameters,
         "hash": fingerprint_of(parameters) if settings.watches("steps") else "",
         "site": sites.here(),
     }
@@ -72,8 +78,10 @@ def _on_wrap(ddp: Any, *args: Any, **kwargs: Any) -> Observation:
     trainable[ddp] = list(averaged.values())
     inputs.stop()
     for name, parameter in parameters.items():
-        if name in averaged or name in ddp.parameters_to_ignore:
-            _managed[id(parameter)] = weakref.ref(parameter), wrappers[ddp] if name in averaged else None
+        if name in averaged:
+            _managed[id(parameter)] = Managed(weakref.ref(parameter), wrappers[ddp])
+        elif name in ddp.parameters_to_ignore:
+            _managed[id(parameter)] = Managed(weakref.ref(parameter), "sharded")
 
 
 def _inner_module(ddp: Any) -> nn.Module:
@@ -93,13 +101,16 @@ def _on_forward(ddp: Any, *args: Any, **kwargs: Any) -> Observation:
         return
     given = (args, kwargs)
     first = next((leaf for leaf in leaves(given) if isinstance(leaf, torch.Tensor) and leaf.ndim), None)
-    journal.write(
+    with Round(settings.watches("steps") and schedule.wants_data()) as taken:
+        fingerprint = taken.of_value(given)
+    deferred.write(
         "forward",
+        [taken],
+        lambda: {"hash": fingerprint()},
         model=wrappers[ddp],
         sync=ddp.require_backward_grad_sync,
         grad=torch.is_grad_enabled(),
         shape=None if first is None or first.is_nested else list(first.shape),
-        hash=fingerprint_of(given) if settings.watches("steps") else "",
         site=sites.here(),
     )
     yield

@@ -4,36 +4,47 @@ import functools
 import sys
 import threading
 import weakref
+from collections.abc import Callable
 from itertools import pairwise
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import wrapt
 from torch import nn
 
 from ..records.calls import Site
-from . import environment, generators, sites
-from .fingerprint import fingerprints, plain_hash, text_hash
-from .internals import arguments_of, in_compiled_call, number_of, place_of, private
+from . import deferred, environment, generators, makers, schedule, sites
+from .fingerprint import Round, text_hash
+from .internals import arguments_of, in_compiled_call, place_of, private, results_of
 from .journal import journal
 from .patching import Observation, observe, uncompiled
 from .settings import settings
 
 MOST_ROWS_HELD = 2000
-NODES_REMEMBERED = 1 << 15
 # Their outputs are uninitialised memory, which differs between healthy runs.
 UNFILLED = ("empty", "new_empty", "resize", "set_", "record_stream")
 OVERWRITES = {"copy_", "fill_", "zero_", "normal_", "uniform_", "bernoulli_", "random_", "exponential_"}
 MOST_GRAPH_CHARACTERS = 20_000
+# Fused attention leaves these unfilled when it has no dropout, and its backward is given them.
+ATTENTION_SCRATCH = {"philox_seed", "philox_offset", "rng_state", "unused"}
 
-_rows: list[list[Any]] = []
+
+class Row(NamedTuple):
+    """One run of an op."""
+
+    op: int
+    inputs: Callable[[], str]
+    outputs: Callable[[], str]
+
+
+_rows: list[Row] = []
+_rounds: list[Round] = []  # that the rows' fingerprints come from
 _distinct: set[tuple[int, Site, bool]] = set()
 _paused = False
 _beneath: Any = None  # the mode that was innermost before ours
 _stays_on = False
 _names: weakref.WeakKeyDictionary[nn.Module, dict[int, str]] = weakref.WeakKeyDictionary()
-_makers: list[tuple[int, Site, str]] = [(-1, (), "")] * NODES_REMEMBERED  # who made each autograd node
 
 
 class Watcher(private("DispatchMode")):  # type: ignore[misc]
@@ -67,12 +78,17 @@ class Watcher(private("DispatchMode")):  # type: ignore[misc]
 
         _distinct.add((id(op), site[:1], backward))
         number = journal.define("op", (name, id(op), site, module, backward), describe)
-        if settings.level != "ops" or journal.header["role"] == "worker":
+        if settings.level != "ops" or journal.header["role"] == "worker" or not schedule.wants_weights():
             return op(*args, **kwargs)
-        read = args[1:] if name in OVERWRITES else args
-        inputs = _fingerprint([*read, *[value for key, value in kwargs.items() if key != "out"]])
+        with Round() as going_in:
+            inputs = _fingerprint(going_in, read_by(op, args, kwargs))
         result = op(*args, **kwargs)
-        _rows.append([number, inputs, _fingerprint([args[0] if result is None and args else result])])
+        if not going_in.is_wanted:
+            return result
+        with Round() as coming_out:
+            outputs = _fingerprint(coming_out, [written_by(op, args, result)])
+        _rows.append(Row(number, inputs, outputs))
+        _rounds.extend((going_in, coming_out))
         if len(_rows) >= MOST_ROWS_HELD:
             flush()
         return result
@@ -82,6 +98,7 @@ _watcher = Watcher()  # torch 2.9 crashes if its own stack holds the only refere
 
 
 def install() -> None:
+    makers.install()
     _watcher.__enter__()
     if torch.__version__ < "2.13":
         wrapt.register_post_import_hook(
@@ -134,13 +151,15 @@ def _on_build_guards(*args: Any, **kwargs: Any) -> Observation:
 
 
 def flush() -> None:
-    if _rows:
-        journal.write("ops", rows=_rows)
-        _rows.clear()
+    rows, rounds = _rows.copy(), _rounds.copy()
+    forget()
+    if rows:
+        deferred.write("ops", rounds, lambda: {"rows": [[r.op, r.inputs(), r.outputs()] for r in rows]})
 
 
 def forget() -> None:
     _rows.clear()
+    _rounds.clear()
 
 
 def on_compile(output: Any, graph: Any, *args: Any, **kwargs: Any) -> Observation:
@@ -166,22 +185,22 @@ def _cause() -> tuple[Site, str, bool]:
     """The user's line and module; for a backward op, those of the forward op that it differentiates."""
     node = private("autograd_node")()
     if node is None:
-        return *_remember_maker(always=True), False
-    number, site, module = _makers[number_of(node) % NODES_REMEMBERED]
-    return (site, module, True) if number == number_of(node) else (sites.here(), "", True)
+        maker = _running_now()
+        makers.note_newest(maker)
+        return maker.site, maker.module, False
+    _remember_maker()  # activation checkpointing makes nodes during the backward pass
+    maker = makers.maker_of(node) or makers.Maker(sites.here(), "")
+    return maker.site, maker.module, True
 
 
-def _remember_maker(always: bool = False) -> tuple[Site, str]:
-    """Note who made the newest autograd node. Without `always`, look only if it is new."""
-    number = private("node_number")() - 1
-    is_new = _makers[number % NODES_REMEMBERED][0] != number
-    if not (always or is_new):
-        return (), ""
-    frame = sys._getframe(1)
-    site, module = sites.walk(frame)[0], _module_path(frame) if settings.level == "ops" else ""
-    if is_new:
-        _makers[number % NODES_REMEMBERED] = number, site, module
-    return site, module
+def _remember_maker() -> None:
+    if makers.newest_is_unknown():
+        makers.note_newest(_running_now())
+
+
+def _running_now() -> makers.Maker:
+    module = _module_path(sys._getframe(1)) if settings.level == "ops" else ""
+    return makers.Maker(sites.here(), module)
 
 
 def _module_path(frame: FrameType | None) -> str:
@@ -205,17 +224,43 @@ def _name_within(outer: nn.Module, inner: nn.Module) -> str:
     return _names[outer].setdefault(id(inner), type(inner).__name__)
 
 
-def _fingerprint(values: Any) -> str:
-    parts = []
+def read_by(op: Any, args: Any, kwargs: Any) -> list[Any]:
+    """The arguments whose values can affect an op's result."""
+    name, _ = _kind(op)
+    if name in OVERWRITES:
+        args = args[1:]
+    if "attention" in name:
+        args = _without_scratch(args, arguments_of(op))
+    return [*args, *(value for key, value in kwargs.items() if key != "out")]
+
+
+def written_by(op: Any, args: Any, result: Any) -> Any:
+    name, _ = _kind(op)
+    if result is None and args:  # it worked in place
+        return args[0]
+    if "attention" in name and isinstance(result, tuple):
+        return _without_scratch(result, results_of(op))
+    return result
+
+
+def _without_scratch(values: Any, declared: list[Any]) -> list[Any]:
+    return [value for value, place in zip(values, declared) if place.name not in ATTENTION_SCRATCH]
+
+
+def _fingerprint(taken: Round, values: Any) -> Callable[[], str]:
+    parts: list[Callable[[], str]] = []
     for value in values:
         if isinstance(value, torch.Tensor):
-            with private("no_torch_function")():
-                parts.append(plain_hash(value, any_order=True) or fingerprints([value])[0])
+            parts.append(_only(taken.of_each([value], any_order=True)))
         elif isinstance(value, (list, tuple)):
-            parts.append(_fingerprint(value))
+            parts.append(_fingerprint(taken, value))
         elif isinstance(value, (int, float)):
-            parts.append(str(value))
-    return text_hash(parts)
+            parts.append(functools.partial(str, value))
+    return lambda: text_hash([part() for part in parts])
+
+
+def _only(hashes: Callable[[], list[str]]) -> Callable[[], str]:
+    return lambda: hashes()[0]
 
 
 def _draws(op: Any, args: Any, kwargs: Any) -> bool:

@@ -36,6 +36,8 @@ def observe(owner: Any, name: str, observer: Callable[..., Observation]) -> None
         except BaseException as error:
             _resume(observation, None, error)
             raise
+        if observation is None:  # the function took arguments that the observer would not
+            _report_new_signature(owner, name)
         _resume(observation, result, None)
         return result
 
@@ -48,10 +50,16 @@ def observe(owner: Any, name: str, observer: Callable[..., Observation]) -> None
 def _begin(observer: Callable[..., Observation], args: Any, kwargs: Any) -> Observation | None:
     try:
         observation = observer(*args, **kwargs)
-    except TypeError:  # wrong arguments, which the function itself will complain of
+    except TypeError:  # if the arguments are wrong, the function itself will complain of them
         return None
     _resume(observation, None, None)
     return observation
+
+
+@uncompiled
+def _report_new_signature(owner: Any, name: str) -> None:
+    target = f"{getattr(owner, '__name__', type(owner).__name__)}.{name}"
+    journal.skipped(f"calls of {target} were not watched: it takes other arguments than ddpkit expects")
 
 
 @uncompiled

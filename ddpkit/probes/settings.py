@@ -27,6 +27,7 @@ class Settings:
     new_since: float = 0.0  # write down reads of files made after this time; 0 for none
     warm_spawns: str = ""  # where a script asks for a warm process in place of a new interpreter
     shorten: dict[str, Any] = field(default_factory=dict)  # how to cut epochs short; empty for not at all
+    thin: bool = False  # fingerprint ever fewer steps, and keep the journal within a bound
     reseed: list[list[Any]] = field(default_factory=list)  # remedy: [generator, file, line] to seed
     deterministic: bool = False  # remedy: turn deterministic algorithms on
 

@@ -47,7 +47,7 @@ def path_of(shown: str) -> str:
 
 def site_of(places: Iterable[tuple[str, int, str]]) -> Site:
     """The site for (file, line, function) triples, innermost first."""
-    return _site(tuple(place for place in places if is_user_file(place[0]))[:DEPTH])
+    return _site(tuple((path, line, name) for path, line, name in places if is_user_file(path))[:DEPTH])
 
 
 @lru_cache(maxsize=4096)
@@ -75,7 +75,8 @@ def walk(frame: FrameType | None) -> tuple[Site, tuple[str, ...]]:
 
 
 def here() -> Site:
-    return walk(sys._getframe(1))[0]
+    site, _ = walk(sys._getframe(1))
+    return site
 
 
 def calling_file(skip: tuple[str, ...] = ()) -> str:

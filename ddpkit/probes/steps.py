@@ -10,8 +10,9 @@ import torch
 from torch.optim import Optimizer, lr_scheduler
 
 from ..records.calls import Site
-from . import environment, generators, lifecycle, models, operations, sites
-from .fingerprint import fingerprint_of, fingerprints
+from ..records.events import FORMAT
+from . import deferred, environment, generators, lifecycle, models, operations, schedule, sites
+from .fingerprint import Round
 from .journal import journal
 from .patching import Observation, observe
 from .settings import settings
@@ -25,13 +26,12 @@ class Watched:
     scheduler: Site = ()
     id: int = 0
     members: list[int] = field(default_factory=list)
-    after: str = ""
+    after: str = ""  # the weights after its latest step
 
 
 _optimizers: weakref.WeakKeyDictionary[Optimizer, Watched] = weakref.WeakKeyDictionary()
 _observed_classes: weakref.WeakSet[type] = weakref.WeakSet()
 _stepping = False
-_taken = 0
 after_step: list[Callable[[], None]] = []
 
 
@@ -65,19 +65,37 @@ def _on_step(optimizer: Optimizer, closure: Any = None, *args: Any, **kwargs: An
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
     _describe(optimizer, watched, parameters)
     hashed = parameters if settings.watches("steps") else []
-    before = "".join(fingerprints(hashed))
-    grads = "" if closure else _gradients(hashed)
-    step: dict[str, Any] = {"settings": _settings(optimizer), "state": _state_sample(optimizer, hashed)}
+    with Round(schedule.wants_weights()) as going_in:
+        before = going_in.of_each(hashed)
+        state = _state_sample(going_in, optimizer, hashed)
+        numbers = [_numbers_in(going_in, group) for group in optimizer.param_groups]
+        # GradScaler calls a fused optimizer even after an overflow, and tells it to do nothing.
+        found_inf = going_in.number(getattr(optimizer, "found_inf", 0))
+        if not closure:
+            grads = going_in.of_each(parameter.grad for parameter in hashed)
     _stepping = True
     try:
         yield
     finally:
         _stepping = False
-    if before != watched.after:
-        step["before"] = before
-    watched.after = "".join(fingerprints(hashed))
-    step.update(grads=grads or _gradients(hashed), after=watched.after, scheduler=watched.scheduler)
-    write_step(optimizer=watched.id, site=site, time=time.time(), **step)
+    with Round(going_in.is_wanted) as coming_out:
+        after = coming_out.of_each(hashed)
+        if closure:  # it has only now computed them
+            grads = coming_out.of_each(parameter.grad for parameter in hashed)
+
+    def describe() -> dict[str, Any]:
+        step: dict[str, Any] = {"before": "".join(before()), "grads": "".join(grads()), "state": state()}
+        step["settings"] = [{name: number() for name, number in group.items()} for group in numbers]
+        if found_inf():
+            step["overflowed"] = True
+        # In format 2 the step before this one may be blank or dropped.
+        if step["before"] == watched.after and journal.header.get("format") == FORMAT:
+            del step["before"]
+        step["after"] = watched.after = "".join(after())
+        return step
+
+    known = {"optimizer": watched.id, "site": site, "scheduler": watched.scheduler}
+    write_step([going_in, coming_out], describe, **known)
 
 
 def has_optimizer() -> bool:
@@ -87,19 +105,20 @@ def has_optimizer() -> bool:
 
 def stop_at_limit(site: Site) -> None:
     """Called as a step begins, so that a script of exactly that many steps reaches its end."""
-    if settings.steps and _taken >= settings.steps:
+    if settings.steps and schedule.steps_taken >= settings.steps:
         lifecycle.park(site)
 
 
-def write_step(**step: Any) -> None:
-    global _taken
-    if _taken == 0:
+def write_step(rounds: list[Round], describe: deferred.Describe, **known: Any) -> None:
+    if schedule.steps_taken == 0:
         environment.write_flags()
-    if _taken % STEPS_BETWEEN_LOOKS == 0 or settings.trace:
+    if schedule.steps_taken % STEPS_BETWEEN_LOOKS == 0 or settings.trace:
         generators.look_for_draws()
     operations.flush()
-    journal.write("step", **step)
-    _taken += 1
+    with journal.lock:
+        schedule.steps_taken += 1  # first, since the step's line may end a page
+        deferred.write("step", rounds, describe, time=time.time(), **known)
+        journal.follow_schedule()
     for follow in after_step:
         follow()
 
@@ -124,24 +143,25 @@ def _describe(optimizer: Optimizer, watched: Watched, parameters: list[torch.Ten
         watched.members, watched.after = members, ""
 
 
-def _gradients(parameters: list[torch.Tensor]) -> str:
-    return "".join(fingerprints(parameter.grad for parameter in parameters))
+def _numbers_in(taken: Round, group: dict[str, Any]) -> dict[str, Callable[[], Any]]:
+    """The settings of a parameter group, such as the learning rate."""
+    numbers = {}
+    for name, value in group.items():
+        is_number = isinstance(value, int | float | tuple | torch.Tensor)
+        if name != "params" and is_number and value is not False:
+            numbers[name] = _number_or_tuple(taken, value)
+    return numbers
 
 
-def _settings(optimizer: Optimizer) -> list[dict[str, Any]]:
-    """The numbers in each parameter group, such as the learning rate."""
-    return [
-        {
-            name: value.item() if isinstance(value, torch.Tensor) and value.numel() == 1 else value
-            for name, value in group.items()
-            if name != "params"
-            and isinstance(value, int | float | tuple | torch.Tensor)
-            and value is not False
-        }
-        for group in optimizer.param_groups
-    ]
+def _number_or_tuple(taken: Round, value: Any) -> Callable[[], Any]:
+    if not isinstance(value, tuple):
+        return taken.number(value)
+    parts = [taken.number(part) for part in value]  # Adam's betas may be tensors too
+    return lambda: [part() for part in parts]
 
 
-def _state_sample(optimizer: Optimizer, parameters: list[torch.Tensor]) -> str:
+def _state_sample(taken: Round, optimizer: Optimizer, parameters: list[torch.Tensor]) -> Callable[[], str]:
     """The state of the smallest parameter stands for all: it costs nothing and parts with the rest."""
-    return fingerprint_of(optimizer.state.get(min(parameters, key=torch.numel))) if parameters else ""
+    if not (parameters and taken.is_wanted):
+        return str
+    return taken.of_value(optimizer.state.get(min(parameters, key=torch.numel)))

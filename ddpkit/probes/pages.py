@@ -1,0 +1,109 @@
+"""Keeping a long job's journal within a bound, by writing it in pages and dropping old ones.
+
+    rank-0.jsonl           page 0, whole | page 1, outline | page 2, whole | page 3, outline
+    rank-0.page-1.jsonl                    (deleted)
+    rank-0.page-3.jsonl                                                      page 3, whole
+
+A page of fingerprinted steps lasts: it goes into the journal itself. Any other page has a file of its own,
+which is deleted once enough has been written after it. The journal keeps its outline: what later pages refer
+to, and how many calls it held. records/thinning.py puts the pages together again.
+"""
+
+import contextlib
+import os
+from collections import Counter, defaultdict, deque
+from dataclasses import dataclass
+from typing import Any
+
+from ..records.thinning import PAGE_SUFFIX, Channel
+
+PAGE_LINES, PAGE_BYTES = 20_000, 4_000_000  # a page ends at the next step, or else at twice this size
+LASTING_LINES, LASTING_BYTES = 100_000, 150_000_000  # past either, no more pages last
+DEFINITIONS_PER_OP = 16_384  # more than the probes remember, so that any which they use again is here
+# The kinds that recur with every step. Nothing refers to them from a later page.
+ROUTINE = {
+    *("call", "wait", "forward", "backward", "gradients", "step", "load", "digests"),
+    *("epoch", "batch", "input", "log", "ops"),
+}
+
+
+@dataclass
+class Page:
+    number: int
+    lasts: bool
+    lines: int = 0
+    size: int = 0
+
+    @property
+    def fullness(self) -> float:
+        return max(self.lines / PAGE_LINES, self.size / PAGE_BYTES)
+
+
+@dataclass
+class Definition:
+    line: bytes
+    channel: Channel
+    page: int  # the latest that holds it
+
+
+class Pages:
+    def __init__(self, stem: str) -> None:
+        self.stem = stem
+        self.page = Page(0, lasts=True)
+        self.descriptor: int | None = None  # of the page's own file
+        self._lasting_lines = self._lasting_bytes = 0
+        self._on_disk: deque[Page] = deque()
+        self._made: Counter[Channel] = Counter()  # the calls on this page
+        self._definitions: dict[int, Definition] = {}
+        self._by_op: dict[str, deque[int]] = defaultdict(deque)
+
+    def count(self, line: bytes) -> None:
+        self.page.lines += 1
+        self.page.size += len(line)
+        if self.page.lasts:
+            self._lasting_lines += 1
+            self._lasting_bytes += len(line)
+
+    @property
+    def has_room(self) -> bool:
+        """Whether another page may last."""
+        return self._lasting_lines < LASTING_LINES and self._lasting_bytes < LASTING_BYTES
+
+    def remember(self, call: dict[str, Any], line: bytes) -> None:
+        channel = Channel.of(call["op"], call["group"], call.get("peer"))
+        self._definitions[call["id"]] = Definition(line, channel, self.page.number)
+        of_this_op = self._by_op[call["op"]]
+        of_this_op.append(call["id"])
+        if len(of_this_op) > DEFINITIONS_PER_OP:
+            del self._definitions[of_this_op.popleft()]
+
+    def note_call(self, number: int) -> bytes:
+        """Count a call. Return its definition if this page lacks it, since earlier pages may be dropped."""
+        definition = self._definitions[number]
+        self._made[definition.channel] += 1
+        if definition.page == self.page.number:
+            return b""
+        definition.page = self.page.number
+        return definition.line
+
+    def turn(self, lasts: bool) -> list[list[Any]]:
+        """Begin the next page, and return how many calls the last one held on each channel."""
+        self.close()
+        self.page = Page(self.page.number + 1, lasts)
+        if not lasts:
+            self.descriptor = os.open(self._path(self.page), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+            self._on_disk.append(self.page)
+        while sum(page.fullness for page in list(self._on_disk)[1:]) >= 1:
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(self._path(self._on_disk.popleft()))
+        made = [[*channel, calls] for channel, calls in self._made.items()]
+        self._made.clear()
+        return made
+
+    def close(self) -> None:
+        if self.descriptor is not None:
+            os.close(self.descriptor)
+            self.descriptor = None
+
+    def _path(self, page: Page) -> str:
+        return self.stem + PAGE_SUFFIX.format(page.number)

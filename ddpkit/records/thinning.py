@@ -1,0 +1,183 @@
+"""Reading the journal of a long job, from which old pages were dropped. probes/pages.py writes it.
+
+The n-th call of one rank goes with the n-th of another, and ranks do not drop quite the same calls. So a call
+is set aside on all ranks if any of them has dropped it. What is left pairs up as it did in the job:
+
+    position   0 1 2 3 4 5 6 7 8
+    rank 0     a b . . . . g h i        a b h i
+    rank 1     a b c . . . . h    ──▶   a b h        rank 0 still waits in i
+"""
+
+import itertools
+import json
+import re
+from bisect import bisect
+from collections import Counter, defaultdict
+from collections.abc import Hashable
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+from .calls import POINT_TO_POINT, Call
+from .errors import BadRecord
+from .events import Backward, Batch, EpochEdge, Event, Forward, GradCall, Log, Page, Step, Wait
+
+if TYPE_CHECKING:
+    from .process import Process
+
+PAGE_SUFFIX = ".page-{}.jsonl"
+BEFORE_A_PAGE = re.compile(rb'(?<=\n)(?=\{"e":"page",.*\n)')
+
+
+class Channel(NamedTuple):
+    """The calls of one rank that others pair with in order."""
+
+    group: str
+    op: str  # send or recv; empty for all collectives
+    peer: int | None
+
+    @classmethod
+    def of(cls, op: str, group: str, peer: int | None) -> "Channel":
+        return cls(group, op, peer) if op in POINT_TO_POINT else cls(group, "", None)
+
+
+class Lane(NamedTuple):
+    """A channel, by a name that is the same on all the ranks that use it."""
+
+    group: str
+    sender: int | None = None
+    receiver: int | None = None
+
+
+def whole_text(journal: Path) -> bytes:
+    """A journal, with each page that is still on disk in the place of its outline."""
+    text = journal.read_bytes()
+    if b'\n{"e":"page",' not in text:
+        return text
+    first, *pages = BEFORE_A_PAGE.split(text)
+    for place, outline in enumerate(pages):
+        try:
+            header = json.loads(outline.partition(b"\n")[0])
+            file = journal.with_name(journal.stem + PAGE_SUFFIX.format(int(header["number"])))
+            if not header["lasts"]:
+                pages[place] = file.read_bytes()
+        except (ValueError, LookupError, TypeError) as error:
+            raise BadRecord(f"{journal.name} is damaged at a page's first line: {error!r}") from None
+        except FileNotFoundError:
+            if place == len(pages) - 1:
+                raise BadRecord(f"{file} is missing, and it holds the latest calls: copy it too") from None
+        is_last = place == len(pages) - 1
+        if not is_last and not pages[place].endswith(b"\n"):  # it was copied while it grew
+            pages[place] = outline
+    return first + b"".join(pages)
+
+
+def align(ranks: "dict[int, Process]") -> None:
+    """Set aside the calls whose partners were dropped, and the events that make no sense without them."""
+    if not any(page.after_gap for process in ranks.values() for page in process.all(Page)):
+        return
+    dropped: dict[Lane, list[range]] = defaultdict(list)
+    positions = {rank: _positions(rank, process, dropped) for rank, process in ranks.items()}
+    lanes = {lane for placed in positions.values() for lane, _ in placed} | dropped.keys()
+    # Timing decides which send goes with a receive from any source, so counting cannot pair those.
+    unordered = {(lane.group, lane.receiver) for lane in lanes if lane.sender is None} - {
+        (lane.group, None) for lane in lanes
+    }
+    edges = {lane: _edges(stretches) for lane, stretches in dropped.items()}
+    for rank, process in ranks.items():
+        keep = [
+            bisect(edges.get(lane, ()), position) % 2 == 0 and (lane.group, lane.receiver) not in unordered
+            for lane, position in positions[rank]
+        ]
+        _keep_only(process, keep)
+
+
+def _positions(rank: int, process: "Process", dropped: dict[Lane, list[range]]) -> list[tuple[Lane, int]]:
+    """Each call's lane, and how many came before it there. What this rank lacks is added to `dropped`."""
+
+    def lane_of(channel: Channel) -> Lane:
+        group = process.group(channel.group).key
+        if channel.op == "send":
+            return Lane(group, rank, channel.peer)
+        return Lane(group, channel.peer, rank) if channel.op == "recv" else Lane(group)
+
+    channels = {call: Channel.of(call.op, call.group.name, call.peer) for call in set(process.calls)}
+    lanes = {call: lane_of(channel) for call, channel in channels.items()}
+    placed: list[tuple[Lane, int]] = []
+    seen: Counter[Channel] = Counter()  # by channel, since a rank may send to itself
+    made: Counter[Channel] = Counter()
+
+    def place(calls: list[Call]) -> None:
+        for call in calls:
+            placed.append((lanes[call], seen[channels[call]]))
+            seen[channels[call]] += 1
+
+    for page in process.all(Page):
+        place(process.calls[len(placed) : page.at])
+        for group, op, peer, calls in page.made:
+            channel = Channel(group, op, peer)
+            made[channel] += calls
+            if made[channel] > seen[channel]:
+                dropped[lane_of(channel)].append(range(seen[channel], made[channel]))
+                seen[channel] = made[channel]
+    place(process.calls[len(placed) :])
+    return placed
+
+
+def _edges(stretches: list[range]) -> list[int]:
+    """Where the stretches begin and end, once merged. A position inside has an odd number up to it."""
+    edges: list[int] = []
+    for stretch in sorted(stretches, key=lambda stretch: stretch.start):
+        if edges and stretch.start <= edges[-1]:
+            edges[-1] = max(edges[-1], stretch.stop)
+        else:
+            edges += [stretch.start, stretch.stop]
+    return edges
+
+
+def _keep_only(process: "Process", keep: list[bool]) -> None:
+    gaps = [page for page in process.all(Page) if page.after_gap]
+    gap_orders = [gap.order for gap in gaps]
+
+    def follows_a_lost_call(event: Event) -> bool:
+        gaps_before = bisect(gap_orders, event.order)
+        if gaps_before and gaps[gaps_before - 1].at == event.at:
+            return True
+        return event.at > 0 and not keep[event.at - 1]
+
+    def leads_to_a_lost_call(event: Event) -> bool:
+        gaps_before = bisect(gap_orders, event.order)
+        if gaps_before < len(gaps) and gaps[gaps_before].at == event.at:
+            return True
+        return event.at < len(keep) and not keep[event.at]
+
+    # A step is placed by the call before it, and a pass is known by the calls that it causes.
+    for step in process.all(Step):
+        if follows_a_lost_call(step):
+            step.is_placed = False
+    for kind in (Forward, Backward, GradCall):
+        process.all(kind)[:] = [event for event in process.all(kind) if not leads_to_a_lost_call(event)]
+    _keep_unbroken_rows(process, gap_orders)
+
+    kept_before = [0, *itertools.accumulate(keep)]
+    process.calls[:] = itertools.compress(process.calls, keep)
+    for event in process.every_event():
+        event.at = kept_before[event.at]
+    for wait in process.all(Wait):
+        wait.calls = [kept_before[place] for place in wait.calls if keep[place]]
+    for step in process.all(Step):
+        if step.began is not None:
+            step.began = kept_before[step.began]
+
+
+def _keep_unbroken_rows(process: "Process", gap_orders: list[int]) -> None:
+    """Batches count from their epoch's beginning and logged values from the job's, so a gap ends both."""
+    begun_after: dict[Hashable, int] = {}  # by loader: how many gaps came before its latest epoch
+    batches = []
+    for event in sorted([*process.all(EpochEdge), *process.all(Batch)], key=lambda event: event.order):
+        gaps_before = bisect(gap_orders, event.order)
+        if isinstance(event, EpochEdge) and not event.complete:
+            begun_after[event.loader] = gaps_before
+        elif isinstance(event, Batch) and begun_after.get(event.loader) == gaps_before:
+            batches.append(event)
+    process.all(Batch)[:] = batches
+    process.all(Log)[:] = [event for event in process.all(Log) if not bisect(gap_orders, event.order)]
