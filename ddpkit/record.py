@@ -1,4 +1,4 @@
-"""Record one rank of a job that torchrun starts.
+"""Record one rank of a job that torchrun or srun starts.
 
 torchrun --nnodes 2 ... -m ddpkit.record --out DIR train.py --lr 0.1
 """
@@ -12,6 +12,7 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from datetime import timedelta
 from pathlib import Path
+from typing import Any
 
 from .launching.running import run_script
 from .launching.targets import script_task
@@ -27,22 +28,26 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="torchrun ... -m ddpkit.record", allow_abbrev=False)
     parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="where the journals go")
     parser.add_argument("--watch", choices=LEVELS[1:], default="steps")
+    parser.add_argument("--every-step", action="store_true", help="fingerprint and keep all, with no bound")
     parser.add_argument("-m", "--module", action="store_true", help="SCRIPT names a module")
     parser.add_argument("script", metavar="SCRIPT")
     parser.add_argument("args", nargs=argparse.REMAINDER, metavar="ARGS")
     options = parser.parse_args()
-    if not {"RANK", "WORLD_SIZE"} <= os.environ.keys():
-        parser.error("RANK and WORLD_SIZE are not set: start this with torchrun, or use `ddpkit check`")
+    place = _place()
+    if place is None:
+        parser.error(
+            "RANK and WORLD_SIZE are not set: start this with torchrun or srun, or use `ddpkit check`"
+        )
     target = f"-m {options.script}" if options.module else options.script
     try:
         task, _ = script_task(target, options.args)
     except BadInput as error:
         parser.error(str(error))
 
-    rank, world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    folder = options.out.absolute() / _job_name(options.out, rank)
+    rank, world_size = place
+    folder = options.out.absolute() / _job_name(options.out, rank, world_size)
     os.environ[VARIABLE] = Settings(
-        str(folder), level=options.watch, local=False, user_roots=task["roots"]
+        str(folder), level=options.watch, local=False, thin=not options.every_step, user_roots=task["roots"]
     ).to_json()
     info = {"target": target, "watch": options.watch}
     watching.begin(f"rank-{rank}", role="rank", slot=rank, world_size=world_size, info=info)
@@ -56,28 +61,65 @@ def main() -> None:
         run_script(task)
 
 
-def _job_name(out: Path, rank: int) -> str:
+def _place() -> tuple[int, int] | None:
+    """The rank and the world size, from torchrun or else from srun."""
+    if {"RANK", "WORLD_SIZE"} <= os.environ.keys():
+        return int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    # The batch script itself has a SLURM_PROCID too, but only what srun starts is in a step.
+    if {"SLURM_PROCID", "SLURM_STEP_NUM_TASKS"} <= os.environ.keys():
+        return int(os.environ["SLURM_PROCID"]), int(os.environ["SLURM_STEP_NUM_TASKS"])
+    return None
+
+
+def _job_name(out: Path, rank: int, world_size: int) -> str:
     """A name that all ranks of this attempt share, and no other job or restart does."""
-    restarts = int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))
     if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
-        # With no store to ask, the scheduler's job id and this rank's earlier journals have to do.
-        job = re.sub(
-            r"\W", "_", os.environ.get("SLURM_JOB_ID") or os.environ.get("TORCHELASTIC_RUN_ID", "job")
-        )
-        return f"{job}-{len(list(out.glob(f'{job}-*/rank-{rank}.jsonl'))) + 1}"
-    proposal = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(3).hex()}"
+        return _name_without_a_store(out, rank)
     # In a child, so that the script can still set things up before this process imports torch.
     with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as child:
-        return child.submit(_agree_on_name, proposal, rank, restarts).result()
+        return child.submit(_name_from_torchruns_store, rank, world_size).result()
 
 
-def _agree_on_name(proposal: str, rank: int, restarts: int) -> str:
-    """The first rank to reach torchrun's own store names the attempt. Nobody waits for anybody."""
+def _name_without_a_store(out: Path, rank: int) -> str:
+    """The scheduler's ids and this rank's earlier journals have to do."""
+    job = os.environ.get("SLURM_JOB_ID") or os.environ.get("TORCHELASTIC_RUN_ID", "job")
+    # A job that Slurm requeues keeps its id, and may land on machines that hold none of its journals.
+    if requeues := os.environ.get("SLURM_RESTART_COUNT"):
+        job += f"_requeue{requeues}"
+    if "TORCHELASTIC_RUN_ID" not in os.environ and "RANK" not in os.environ:
+        job += f"_step{os.environ.get('SLURM_STEP_ID', 0)}"  # one srun started all the ranks
+    job = re.sub(r"\W", "_", job)
+    earlier = list(out.glob(f"{job}-*/rank-{rank}.jsonl"))
+    return f"{job}-{len(earlier) + 1}"
+
+
+def _name_from_torchruns_store(rank: int, world_size: int) -> str:
     from torch.distributed import TCPStore
 
     store = TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), timeout=timedelta(minutes=5))
-    attempt = max(store.add(f"ddpkit/starts/{rank}", 1), restarts + 1)
-    return store.compare_set(f"ddpkit/name/{attempt}", "", proposal).decode()
+    node = os.environ.get("GROUP_RANK", "0")
+    return join_attempt(store, rank, world_size, node, os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"))
+
+
+def join_attempt(store: Any, rank: int, world_size: int, node: str, restarts: str) -> str:
+    """Take a place in the latest attempt if it fits, and else begin the next. Nobody waits for anybody.
+
+    Counting will not do. Each machine counts only its own restarts, and one that joins late has had none.
+    """
+
+    def settled(key: str, proposal: str, replacing: str = "") -> str:
+        """Of the ranks that propose a value, the first one decides."""
+        return str(store.compare_set(f"ddpkit/{key}", replacing, proposal).decode())
+
+    name = ""
+    while True:
+        name = settled("latest", f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(3).hex()}", replacing=name)
+        if (
+            settled(f"{name}/world size", str(world_size)) == str(world_size)
+            and settled(f"{name}/restarts of node {node}", restarts) == restarts
+            and store.add(f"ddpkit/{name}/rank {rank}", 1) == 1
+        ):
+            return name
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from ddpkit.probes import fingerprint, internals
+from ddpkit.probes import fingerprint, internals, sums
 
 
 def on_the_host(tensor):
@@ -9,7 +9,7 @@ def on_the_host(tensor):
 
 
 def by_the_gpu_formula(tensor):
-    return fingerprint.mixed_sum(tensor.contiguous()).item()
+    return sums.mixed_sum(tensor).item()
 
 
 def on_a_gpu(tensor):
@@ -18,7 +18,7 @@ def on_a_gpu(tensor):
 
 @pytest.fixture(params=[on_the_host, by_the_gpu_formula, pytest.param(on_a_gpu, marks=pytest.mark.gpu)])
 def hashed(request, monkeypatch):
-    monkeypatch.setattr(fingerprint, "CHUNK", 64)
+    monkeypatch.setattr(sums, "CHUNK", 64)
     return request.param
 
 

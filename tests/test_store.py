@@ -121,7 +121,7 @@ def edit_journal(folder, old, new):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda folder: edit_manifest(folder, format=2), "has format 2.*upgrade ddpkit"),
+        (lambda folder: edit_manifest(folder, format=3), "has format 3.*upgrade ddpkit"),
         (lambda folder: edit_journal(folder, '"format":1', '"format":9'), "has format 9.*upgrade ddpkit"),
         (lambda folder: edit_journal(folder, '{"e":"rank"', "\0\0"), "rank-0.jsonl is damaged at line 2"),
         (lambda folder: edit_journal(folder, '"rank":0', '"rank":"0"'), "damaged at line 2"),

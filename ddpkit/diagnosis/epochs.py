@@ -86,7 +86,8 @@ def epochs_of(process: Process) -> list[Epoch]:
     if not process.all(Batch):
         return []
     loaders = {loader.id: loader for loader in process.all(Loader)}
-    events = [*process.all(EpochEdge), *process.all(Batch), *process.all(Forward), *gradient_passes(process)]
+    batches = [batch for batch in process.all(Batch) if batch.hash]  # a long job's later ones have none
+    events = [*process.all(EpochEdge), *batches, *process.all(Forward), *gradient_passes(process)]
     epochs: list[Epoch] = []
     current: dict[int, Epoch] = {}  # by loader
     in_use: dict[int, _InUse] = {}
@@ -104,9 +105,9 @@ def epochs_of(process: Process) -> list[Epoch]:
             # A lone batch after which the loader was dropped may have been only a peek.
             if last_batch and (event.complete or last_batch.epoch.trained):
                 last_batch.settle()
-            if event.complete:
+            if event.complete and event.loader in current:
                 current[event.loader].complete = True
-            else:
+            elif not event.complete:
                 current[event.loader] = Epoch(loaders[event.loader], event.site, event.length)
                 epochs.append(current[event.loader])
         else:

@@ -26,9 +26,12 @@ def sources(files: set[str]) -> dict[str, tuple[str, list[str]]]:
 
 def as_shown(code: CodeType) -> CodeType:
     """IPython drops the blank lines at the top of a cell before it compiles it. Put them back."""
-    lines = linecache.getlines(code.co_filename) if _number_of(code.co_filename) else []
-    dropped = _dropped_lines(_number_of(code.co_filename), lines) if lines else 0
-    if dropped <= 0 or RESTORED.search(code.co_filename):
+    number = _number_of(code.co_filename)
+    if not number or RESTORED.search(code.co_filename):
+        return code
+    lines = linecache.getlines(code.co_filename)
+    dropped = _dropped_lines(number, lines)
+    if not lines or dropped <= 0:
         return code
     file, lines = f"{code.co_filename}+{dropped}", ["\n"] * dropped + lines
     linecache.cache[file] = (sum(map(len, lines)), None, lines, file)

@@ -30,21 +30,25 @@ PRELOADED = (
 )
 SET_PARENT_DEATH_SIGNAL, SET_CHILD_SUBREAPER = 1, 36  # prctl options
 PATIENCE = 10.0  # a process inside a GPU driver can take seconds to die
+BUSY_POLL, IDLE_POLL = 0.005, 0.5  # seconds between looks at the children and at the owner
+HEAD_START = 0.1  # for the children to die, before the slow search for all descendants
 TRACKER_GRACE = 1.0  # multiprocessing's tracker frees shared memory once the others are dead
 
 
 def main() -> None:
-    connection, preload, idle_limit = Connection(int(sys.argv[1])), sys.argv[2] == "warm", float(sys.argv[3])
-    owner = int(sys.argv[4])
+    descriptor, temperature, idle_seconds, owner_pid = sys.argv[1:]
+    connection = Connection(int(descriptor))
+    idle_limit, owner = float(idle_seconds), int(owner_pid)
     _prctl(SET_CHILD_SUBREAPER, 1)  # orphans come to us, so none can slip away
-    for module in PRELOADED if preload else ():
-        importlib.import_module(module)
+    if temperature == "warm":
+        for module in PRELOADED:
+            importlib.import_module(module)
     gc.freeze()  # a collection in a child would otherwise touch, and so copy, every page
     children: set[int] = set()
     folder, idle_since = "", time.monotonic()
     try:
         while os.getppid() == owner and (folder or time.monotonic() - idle_since < idle_limit):
-            if connection.poll(0.005 if folder else 0.5):
+            if connection.poll(BUSY_POLL if folder else IDLE_POLL):
                 request = connection.recv()
                 if request == "stop":
                     connection.send(("stopped", _end_descendants(children), 0))
@@ -82,30 +86,40 @@ def _fork(request: dict[str, Any], connection: Connection) -> int:
 def _reap(children: set[int]) -> list[tuple[int, int]]:
     ended = []
     with suppress(ChildProcessError):
-        while (reaped := os.waitpid(-1, os.WNOHANG))[0]:
-            children.discard(reaped[0])
-            ended.append((reaped[0], os.waitstatus_to_exitcode(reaped[1])))
+        while True:
+            pid, status = os.waitpid(-1, os.WNOHANG)
+            if not pid:
+                break
+            children.discard(pid)
+            ended.append((pid, os.waitstatus_to_exitcode(status)))
     return ended
 
 
 def _end_descendants(children: set[int]) -> bool:
     """SIGKILL, since a rank inside a collective runs no handler. Return whether all are gone."""
     for pid in children:
-        with suppress(ProcessLookupError):
-            os.killpg(pid, signal.SIGKILL) if sys.platform != "linux" else os.kill(pid, signal.SIGKILL)
+        with suppress(ProcessLookupError, PermissionError):  # macOS refuses a group that is all zombies
+            if sys.platform == "linux":
+                os.kill(pid, signal.SIGKILL)
+            else:  # orphans do not come to us here, but they are still in the rank's group
+                os.killpg(pid, signal.SIGKILL)
     started = time.monotonic()
     while (waited := time.monotonic() - started) < PATIENCE:
         _reap(children)
         if not children and not _has_children():
             return True
-        for process in psutil.Process().children(recursive=True) if not children or waited > 0.1 else ():
-            with suppress(psutil.Error):
-                if waited > TRACKER_GRACE or "resource_tracker import main" not in " ".join(
-                    process.cmdline()
-                ):
-                    process.kill()
+        if not children or waited > HEAD_START:
+            _kill_the_rest(spare_tracker=waited <= TRACKER_GRACE)
         time.sleep(0.001)
     return False
+
+
+def _kill_the_rest(spare_tracker: bool) -> None:
+    for process in psutil.Process().children(recursive=True):
+        with suppress(psutil.Error):
+            if spare_tracker and "resource_tracker import main" in " ".join(process.cmdline()):
+                continue
+            process.kill()
 
 
 def _has_children() -> bool:

@@ -15,6 +15,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 IDLE_SECONDS = 600.0
+IDLE_MARGIN = 60.0  # one that would leave within this time is not lent out
+LOG_SHOWN = 2000  # characters from the end of a process's log, when it has died
 MOST_WARM_RANKS = 8
 MOST_IDLE = 6  # two runs of a script that spawns two ranks
 MOST_IDLE_FOR_A_CHECK = 2 * (MOST_WARM_RANKS + 1)  # while the last job needs more
@@ -55,11 +57,11 @@ class Nursery:
 
     def is_fresh(self) -> bool:
         """Alive, and not about to leave for idleness."""
-        return self.process.poll() is None and time.monotonic() - self.used < IDLE_SECONDS * 0.9
+        return self.process.poll() is None and time.monotonic() - self.used < IDLE_SECONDS - IDLE_MARGIN
 
     def last_words(self) -> str:
         self.errors.seek(0)
-        return self.errors.read().decode(errors="replace").strip()[-2000:]
+        return self.errors.read().decode(errors="replace").strip()[-LOG_SHOWN:]
 
     def close(self) -> None:
         """Losing its connection makes it end its ranks and leave."""
@@ -119,7 +121,9 @@ class Loan:
         taken += [Nursery(self.environment, self.warm) for _ in range(missing)]
         if missing and self.warm:
             # We have to wait for an import anyway, and cores that would stand idle can do the next ones.
-            spare_cores = max(1 if needed == 1 else 0, len(os.sched_getaffinity(0)) - missing)
+            spare_cores = len(os.sched_getaffinity(0)) - missing
+            if needed == 1:
+                spare_cores = max(spare_cores, 1)
             _idle.extend(Nursery(self.environment, True) for _ in range(min(expected, spare_cores)))
         return taken
 
@@ -135,7 +139,8 @@ class Loan:
             _idle.extend(self.nurseries)
             _close([nursery for nursery in self.nurseries if not nursery.reusable])
             in_this_check = len(self.spent_seeds) + len(self.nurseries) + self.expected
-            _close(_idle[: -min(max(MOST_IDLE, in_this_check), MOST_IDLE_FOR_A_CHECK)])
+            kept = min(max(MOST_IDLE, in_this_check), MOST_IDLE_FOR_A_CHECK)
+            _close(_idle[:-kept])
 
 
 @contextmanager
@@ -146,8 +151,9 @@ def borrow(
     warm = not cold and processes <= MOST_WARM_RANKS and sys.platform == "linux"
     loan = Loan(environment, warm, spent_seeds)
     try:
-        # A lone process needs a second nursery to take turns with.
-        first = loan.take(processes, max(expected, 1) if processes == 1 else expected)
+        if processes == 1:  # a lone process needs a second nursery to take turns with
+            expected = max(expected, 1)
+        first = loan.take(processes, expected)
         if not loan.pinned:
             first = _rotated(first)
         _last_seeds[:] = [nursery.hash_seed for nursery in first]

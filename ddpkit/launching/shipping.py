@@ -80,10 +80,10 @@ def pack(
     try:
         packer.dump((function, args, kwargs))
     except Exception as error:
-        named = {f"args[{i}]": value for i, value in enumerate(args)} | {
-            f"kwargs[{k!r}]": v for k, v in kwargs.items()
-        }
-        name, value = _culprit({name_of(function): function, **named}, set()) or (name_of(function), function)
+        named = {name_of(function): function}
+        named |= {f"args[{place}]": value for place, value in enumerate(args)}
+        named |= {f"kwargs[{key!r}]": value for key, value in kwargs.items()}
+        name, value = _culprit(named, set()) or (name_of(function), function)
         raise BadInput(
             f"cannot send {name} (a {type(value).__name__}) to the ranks: {error}; "
             "create it inside the function"

@@ -10,6 +10,7 @@ step, and the rest is its own work: it sends the target, and imports the script 
 """
 
 import fcntl
+import functools
 import inspect
 import os
 import resource
@@ -21,6 +22,8 @@ from multiprocessing import popen_spawn_posix, util
 from multiprocessing.connection import Client, Connection, wait
 from multiprocessing.reduction import recv_handle, send_handle
 from typing import Any
+
+import psutil
 
 from .pool import read_at_import
 
@@ -37,6 +40,7 @@ class Launch:
     """All that a new interpreter would get from its parent."""
 
     code: str
+    parent: int
     descriptors: list[int]
     environment: dict[str, str]
     cwd: str
@@ -71,6 +75,7 @@ def _import_variables() -> dict[str, str]:
 def _start_warm(address: str, code: str, descriptors: Sequence[int]) -> int:
     launch = Launch(
         code=code,
+        parent=os.getpid(),
         descriptors=sorted({*STANDARD_STREAMS, *descriptors}),
         environment=dict(os.environ),
         cwd=os.getcwd(),
@@ -148,7 +153,21 @@ def take_over(descriptor: int) -> str:
     os.sched_setaffinity(0, launch.cores)
     os.nice(max(0, launch.niceness - os.nice(0)))
     sys.argv[:] = ["-c", "--multiprocessing-fork"]
+    _answer_for_parent(launch.parent)
     return launch.code
+
+
+def _answer_for_parent(script: int) -> None:
+    """Our parent is a nursery, and each rank has another. Scripts expect os.getppid() to be theirs."""
+    rank, real_parent = os.getpid(), os.getppid
+
+    @functools.wraps(real_parent)
+    def getppid() -> int:
+        if os.getpid() == rank and psutil.pid_exists(script):
+            return script
+        return real_parent()
+
+    os.getppid = getppid
 
 
 def _renumber(received: list[int], wanted: list[int]) -> None:

@@ -6,6 +6,7 @@ import re
 import time
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from ..probes import sites
 from ..probes.lifecycle import STACK_SIGNAL
@@ -27,30 +28,35 @@ def request(processes: list[Process], folder: Path) -> None:
     time.sleep(0.05)  # they are written a line at a time
 
 
+class Place(NamedTuple):
+    path: str
+    line: int
+    function: str
+
+
 def attach(process: Process, folder: Path, cells: dict[str, str], roots: list[str]) -> None:
-    """Add the main thread's stack, which faulthandler writes last, to the record."""
-    file = folder / f"{process.name}.stacks"
-    threads = file.read_text(errors="replace").split("(most recent call first)") if file.exists() else []
-    places = [
-        (_unescaped(path), int(line), name) for path, line, name in FRAME.findall("".join(threads[-1:]))
-    ]
+    """Add the main thread's stack to the record."""
+    places = _main_threads_stack(folder / f"{process.name}.stacks")
     if not places:
         return
     linecache.checkcache()
-    own = [place for place in places if place[0] in cells or sites.is_users(place[0], roots)]
-    frames = [
-        (
-            cells.get(path) or path.removeprefix(os.getcwd() + os.sep),
-            line,
-            linecache.getline(path, line).strip(),
-            name,
-        )
-        for path, line, name in own
-    ]
-    library = [place for place in places[: places.index(own[0]) if own else None] if "ddpkit" not in place[0]]
-    process.add(
-        "stack", frames=frames, inside=f"{library[0][2]} ({Path(library[0][0]).name})" if library else ""
-    )
+    frames = []
+    inside = ""  # the innermost library function below the user's code
+    for path, line, function in places:
+        if path in cells or sites.is_users(path, roots):
+            shown = cells.get(path) or path.removeprefix(os.getcwd() + os.sep)
+            frames.append((shown, line, linecache.getline(path, line).strip(), function))
+        elif not frames and not inside and "ddpkit" not in path:
+            inside = f"{function} ({Path(path).name})"
+    process.add("stack", frames=frames, inside=inside)
+
+
+def _main_threads_stack(file: Path) -> list[Place]:
+    """Innermost first. faulthandler writes the main thread last."""
+    if not file.exists():
+        return []
+    *_, main_thread = file.read_text(errors="replace").split("(most recent call first)")
+    return [Place(_unescaped(path), int(line), name) for path, line, name in FRAME.findall(main_thread)]
 
 
 def _unescaped(path: str) -> str:

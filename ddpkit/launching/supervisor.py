@@ -17,6 +17,7 @@ import psutil
 from ..diagnosis.hangs.standing import standing
 from ..diagnosis.observed import Standing
 from ..probes.settings import VARIABLE
+from ..records.errors import BadInput, writing
 from ..records.events import ChildExit, Exit, RendezvousFile
 from ..records.process import Process
 from ..records.recording import Follower, Recording
@@ -29,6 +30,10 @@ Progress = Callable[[Recording, Standing], None]
 SETTLE = 0.25  # after a proof, for the other ranks to arrive where they will be reported
 LINGER = 10.0  # once a rank is at the step limit, for the others to get there or go quiet
 DIAGNOSIS_SHARE = 0.05  # of the time, while the job makes progress
+SHORTEST_BETWEEN_DIAGNOSES = 0.05
+QUIET = 0.2  # a job that has written nothing for this long is diagnosed at once
+SHORTEST_NAP, LONGEST_NAP = 0.002, 0.03
+NAP_SHARE = 0.02  # of the job's time so far, so that the end of a short job is noticed promptly
 
 
 def run_job(job: Job, progress: Progress | None = None, stop: threading.Event | None = None) -> Recording:
@@ -77,7 +82,8 @@ class Supervisor:
         self.follower = Follower(folder, self.recording)
 
     def start(self, environment: dict[str, str]) -> None:
-        (self.folder / "job.pickle").write_bytes(self.job.payload)
+        with writing(self.folder / "job.pickle"):
+            (self.folder / "job.pickle").write_bytes(self.job.payload)
         settings = dataclasses.replace(self.job.settings, folder=str(self.folder))
         if self.job.world_size is None and self.loan.warm and self.job.task["kind"] in ("script", "module"):
             with suppress(OSError):  # a socket's path must be short; without one, spawns start cold
@@ -94,8 +100,9 @@ class Supervisor:
                 send_handle(host.connection, listener.fileno(), host.process.pid)
         for rank, (name, nursery) in enumerate(zip(self.names, self.nurseries)):
             own = rank_environment(environment, rank, self.job.world_size, settings.store_port)
-            header = {"role": "rank", "slot": rank, "world_size": self.job.world_size}
-            header = {"role": "main"} if self.job.world_size is None else header
+            header: dict[str, Any] = {"role": "main"}
+            if self.job.world_size is not None:
+                header = {"role": "rank", "slot": rank, "world_size": self.job.world_size}
             self._send(nursery, name, self.job.task, {**own, VARIABLE: settings.to_json()}, header=header)
 
     def _send(
@@ -111,16 +118,22 @@ class Supervisor:
         while True:
             grew = self._poll()
             now = time.monotonic()
-            changed, undiagnosed = now if grew else changed, undiagnosed or grew
+            if grew:
+                changed, undiagnosed = now, True
             if running_since is None and all(name in self.pids for name in self.names):
                 running_since = now  # the user's limit does not cover our own start-up
             if self._all_ended():
                 return "finished"
             failed = any(process.state == "failed" for process in self.recording.ranks.values())
-            if undiagnosed and (now >= next_diagnosis or failed or now - changed > 0.2):
+            if undiagnosed and (now >= next_diagnosis or failed or now - changed > QUIET):
                 now_standing, undiagnosed = standing(self.recording), False
-                next_diagnosis = now + max(0.05, (time.monotonic() - now) / DIAGNOSIS_SHARE)
-            proved = (proved or now) if now_standing.fatal else None
+                next_diagnosis = now + max(
+                    SHORTEST_BETWEEN_DIAGNOSES, (time.monotonic() - now) / DIAGNOSIS_SHARE
+                )
+            if not now_standing.fatal:
+                proved = None
+            elif proved is None:
+                proved = now
             if proved and now - proved > SETTLE:
                 return "failed"
             if not proved and not undiagnosed and self._at_step_limit(now_standing, now - changed):
@@ -131,7 +144,8 @@ class Supervisor:
             if stop.is_set() or late:
                 self.ask_for_stacks()
                 return "timed-out" if late else "interrupted"
-            time.sleep(min(0.03, 0.002 + (now - (running_since or self.began)) / 50))
+            age = now - (running_since or self.began)
+            time.sleep(min(LONGEST_NAP, SHORTEST_NAP + NAP_SHARE * age))
 
     def _poll(self) -> bool:
         """Hear of exits first: by then the journal holds all that the process wrote."""
@@ -144,13 +158,22 @@ class Supervisor:
         known = {process.name for process in self.recording.processes}
         for name in self.pids.keys() - known - self.spawned.keys():
             if self.pids[name] in self.exit_codes:
-                log = (self.folder / f"{name}.log").read_text(errors="replace")
-                raise RuntimeError(f"the {name} process ended before it could start:\n{log[-2000:]}")
+                raise self._left_no_journal(name)
         for process in self.recording.processes:
             if process.start.pid in self.exit_codes and not process.last(Exit):
                 process.add("exit", code=self.exit_codes[process.start.pid])
                 grew = True
         return grew
+
+    def _left_no_journal(self, name: str) -> Exception:
+        log = (self.folder / f"{name}.log").read_text(errors="replace")
+        journal = self.folder / f"{name}.jsonl"
+        if journal.exists() or "recording stopped" in log:  # on a full disk the log is empty too
+            return BadInput(
+                f"the {name} process could not write its journal in {self.folder.parent}: "
+                "make room there, set TMPDIR to another folder, or lift any `ulimit -f`"
+            )
+        return RuntimeError(f"the {name} process ended before it could start:\n{log[-pool.LOG_SHOWN :]}")
 
     def _serve_spawns(self, desk: spawning.Desk) -> None:
         """Tell the script of its children that have ended, and fork those that it asks for."""
@@ -198,10 +221,8 @@ class Supervisor:
                 continue
             told = [e.code for p in self.recording.processes for e in p.all(ChildExit) if e.pid == pid]
             code = told[0] if told else _zombie_status(pid)
-            if (
-                code is not None
-                or time.monotonic() - self.vanished.setdefault(process, time.monotonic()) > SETTLE
-            ):
+            gone_since = self.vanished.setdefault(process, time.monotonic())
+            if code is not None or time.monotonic() - gone_since > SETTLE:
                 self.exit_codes.setdefault(pid, code)
 
     def _ranks(self) -> list[Process]:
@@ -239,17 +260,17 @@ class Supervisor:
             self.follower.poll()
         finally:
             for nursery in nurseries:
-                nursery.reusable = (
-                    False  # if this is cut short, the pool closes it, which also ends its ranks
-                )
+                # If this is cut short, the pool closes it, which also ends its ranks.
+                nursery.reusable = False
                 with suppress(OSError):
                     nursery.connection.send("stop")
         forked_by = dict(zip(self.names, self.nurseries)) | self.spawned
         for nursery in {nursery for name, nursery in forked_by.items() if name in self.pids}:
             with suppress(EOFError, OSError):
-                while (reply := nursery.connection.recv())[0] != "stopped":
-                    pass
-                nursery.reusable = was_reusable[nursery] and reply[1]
+                kind = ""
+                while kind != "stopped":
+                    kind, all_are_gone, _ = nursery.connection.recv()
+                nursery.reusable = was_reusable[nursery] and all_are_gone
         if self.desk:
             self.desk.close()
 

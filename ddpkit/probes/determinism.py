@@ -32,7 +32,9 @@ def install() -> None:
     library = torch.library.Library("aten", "IMPL")
     _libraries.append(library)
     for name in ATTENTION_BACKWARDS:
-        library.impl(name, _strictly(getattr(torch.ops.aten, name).default), "BackendSelect", with_keyset=True)
+        library.impl(
+            name, _strictly(getattr(torch.ops.aten, name).default), "BackendSelect", with_keyset=True
+        )
 
 
 def _strictly(op: Any) -> Callable[..., Any]:

@@ -66,9 +66,10 @@ class Journal:
             if isinstance(value, tuple) and name in SITE_FIELDS:
                 values[name] = self._site_id(value)
         line = _line(kind, values)
+        lasts = kind not in ROUTINE
         if self._pages and kind == "call":
-            self._pages.remember(values, line)
-        self.append(line, lasts=kind not in ROUTINE)
+            lasts = self._pages.remember(values, line)
+        self.append(line, lasts)
         if kind in ROUTINE and kind != "call":  # a definition stays on the page of what it describes
             self._end_overfull_page()
 

@@ -20,6 +20,7 @@ from ..records.thinning import PAGE_SUFFIX, Channel
 PAGE_LINES, PAGE_BYTES = 20_000, 4_000_000  # a page ends at the next step, or else at twice this size
 LASTING_LINES, LASTING_BYTES = 100_000, 150_000_000  # past either, no more pages last
 DEFINITIONS_PER_OP = 16_384  # more than the probes remember, so that any which they use again is here
+LASTING_DEFINITIONS = 2000  # the first kinds of call stay known, even if all calls of a kind are dropped
 # The kinds that recur with every step. Nothing refers to them from a later page.
 ROUTINE = {
     *("call", "wait", "forward", "backward", "gradients", "step", "load", "digests"),
@@ -69,13 +70,15 @@ class Pages:
         """Whether another page may last."""
         return self._lasting_lines < LASTING_LINES and self._lasting_bytes < LASTING_BYTES
 
-    def remember(self, call: dict[str, Any], line: bytes) -> None:
+    def remember(self, call: dict[str, Any], line: bytes) -> bool:
+        """Keep a call's definition for later pages. Return whether it is to last."""
         channel = Channel.of(call["op"], call["group"], call.get("peer"))
         self._definitions[call["id"]] = Definition(line, channel, self.page.number)
         of_this_op = self._by_op[call["op"]]
         of_this_op.append(call["id"])
         if len(of_this_op) > DEFINITIONS_PER_OP:
             del self._definitions[of_this_op.popleft()]
+        return len(self._definitions) <= LASTING_DEFINITIONS
 
     def note_call(self, number: int) -> bytes:
         """Count a call. Return its definition if this page lacks it, since earlier pages may be dropped."""

@@ -1,6 +1,7 @@
 """Fingerprints on a GPU, and their way to the host. Nothing here makes the host wait for the device."""
 
 import itertools
+import textwrap
 from typing import NamedTuple
 
 import numpy as np
@@ -48,7 +49,8 @@ def mixed_sums(tensors: list[torch.Tensor]) -> torch.Tensor:
             return fused_sums(tensors)
         except Exception as failure:  # Triton is missing, has no C compiler, or does not know this device
             _kernel_failed = True
-            journal.write("slow-fingerprints", why=f"{type(failure).__name__}: {failure}"[:300])
+            cause = textwrap.shorten(f"{type(failure).__name__}: {failure}", 200)
+            journal.skipped(f"Triton's kernel did not run, so GPU fingerprints took the slow way ({cause})")
     return torch.stack([mixed_sum(tensor) for tensor in tensors])
 
 

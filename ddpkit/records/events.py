@@ -9,7 +9,8 @@ from typing import Any, Literal, NamedTuple, TypeVar, dataclass_transform
 
 from .calls import Site
 
-FORMAT = 1
+FORMAT = 1  # what a journal begins in
+NEWEST_FORMAT = 2  # what it moves to, once it has a `page` or a `digests` line
 SITE_FIELDS = ("site", "around", "scheduler", "seeded_at", "split", "fetch", "walk")  # written as a site's id
 BY_HAND = "by hand"  # the `type` of the optimizer that stands for updates written without one
 HASH_WIDTH = 16  # hex digits of one tensor's fingerprint, in a step's joined fingerprints
@@ -104,6 +105,17 @@ class Unobserved(Event):
     what: str
 
 
+@event("page")
+class Page(Event):
+    """A new page of a long job's journal begins. The page before it may have been dropped."""
+
+    number: int
+    calls: int  # made so far
+    steps: int
+    made: list[Any]  # on the page before: a group, an op, a peer and a count, for each channel
+    after_gap: bool = False  # the reader adds this: calls or steps before it are missing
+
+
 @event("log")
 class Log(Event):
     row: int
@@ -194,7 +206,10 @@ class Optimizer(Event):
 
 @event("step")
 class Step(Event):
-    """`before`, `grads` and `after` are the fingerprints of the optimizer's parameters, joined."""
+    """`before`, `grads` and `after` are the fingerprints of the optimizer's parameters, joined.
+
+    They are empty in a step that was not fingerprinted.
+    """
 
     optimizer: int
     grads: str
@@ -206,6 +221,8 @@ class Step(Event):
     time: float = 0.0
     began: int | None = None  # by hand: the calls made before its pass
     unsure: bool = False  # by hand: no pass followed
+    overflowed: bool = False  # GradScaler told a fused optimizer to do nothing
+    is_placed: bool = True  # the reader clears this where the calls around it were dropped
 
 
 # ---- Data
@@ -261,6 +278,7 @@ class UnequalCut(Event):
 class Seed(Event):
     generator: str
     time: float = 0.0
+    in_loader: bool = False  # a library did it while a DataLoader fetched a sample
 
 
 @event("draw")

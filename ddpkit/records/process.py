@@ -1,14 +1,16 @@
 """One process's journal, parsed as it grows."""
 
+import itertools
 import json
 import typing
 from bisect import bisect
+from collections.abc import Iterator
 from dataclasses import MISSING, fields
 from typing import Any, Literal, TypeVar
 
 from .calls import Call, Frame, Group, Site
 from .errors import BadRecord
-from .events import EVENT_TYPES, FORMAT, SITE_FIELDS, End, Event, Exit, Flags, Start, Step
+from .events import EVENT_TYPES, NEWEST_FORMAT, SITE_FIELDS, End, Event, Exit, Flags, Page, Start, Step, Wait
 from .finding import Location
 from .output import Output
 
@@ -34,6 +36,10 @@ class Process:
         self._groups: dict[str, Group] = {}
         self._defined: dict[int, Call] = {}
         self._latest_weights: dict[int, str] = {}  # by optimizer
+        self._awaiting: dict[int, Event] = {}  # events whose fingerprints come in a later line
+        self._calls_dropped = 0
+        self._first_after_gap = 0  # the place among `calls` from which none is missing
+        self.steps = 0  # taken, whether or not they are still on record
 
     def all(self, kind: type[E]) -> list[E]:
         return self._events[kind]
@@ -41,6 +47,13 @@ class Process:
     def last(self, kind: type[E]) -> E | None:
         events = self.all(kind)
         return events[-1] if events else None
+
+    def every_event(self) -> Iterator[Event]:
+        return itertools.chain(*self._events.values())
+
+    def kinds_of_call(self) -> list[Call]:
+        """Also those whose calls were all dropped."""
+        return list(self._defined.values())
 
     def site_of_last(self, kind: type[Event]) -> Site:
         event = self.last(kind)
@@ -51,7 +64,12 @@ class Process:
 
     def step_of(self, call_index: int) -> int:
         """The optimizer step, counted from 1, that was under way at a call."""
-        return 1 + bisect(self.all(Step), call_index, key=lambda step: step.at)
+        finished = 0
+        if steps := bisect(self.all(Step), call_index, key=lambda step: step.at):
+            finished = self.all(Step)[steps - 1].step + 1
+        if pages := bisect(self.all(Page), call_index, key=lambda page: page.at):
+            finished = max(finished, self.all(Page)[pages - 1].steps)
+        return finished + 1
 
     def locate(self, site: Site, depth: int = 1) -> list[Location]:
         """The innermost frames of a site, as the locations of a finding."""
@@ -78,10 +96,6 @@ class Process:
     def exit_code(self) -> int | None:
         exited = self.last(Exit)
         return exited.code if exited else None
-
-    @property
-    def steps(self) -> int:
-        return len(self.all(Step))
 
     @property
     def flags(self) -> dict[str, Any]:
@@ -135,7 +149,7 @@ class Process:
 
     def _read_line(self, line: dict[str, Any]) -> None:
         kind = line.pop("e")
-        if kind == "start" and line["format"] > FORMAT:
+        if kind == "start" and line["format"] > NEWEST_FORMAT:
             raise newer_format(f"{self.name}.jsonl", line["format"])
         if self._lines == 1 and kind != "start":
             raise ValueError("a journal begins with a start event")
@@ -149,6 +163,8 @@ class Process:
         elif kind == "call":
             known = {name: _frozen(value) for name, value in line.items() if name in CALL_FIELDS}
             self._defined[line["id"]] = Call(group=self._groups[line["group"]], **known)
+        elif kind == "digests":
+            self._fill_in(line["of"], line["values"])
         elif kind in EVENT_TYPES:
             self._keep(EVENT_TYPES[kind], line)
 
@@ -156,12 +172,37 @@ class Process:
         for name, expected in REQUIRED_FIELDS[kind].items():
             if not isinstance(line[name], expected):
                 raise TypeError(f"{name} of a {kind.__name__} event is not a {expected.__name__}")
-        if kind is Step:
+        if kind is Step and line["after"]:
             line.setdefault("before", self._latest_weights.get(line["optimizer"], ""))
             self._latest_weights[line["optimizer"]] = line["after"]
+        elif kind is Wait and self._calls_dropped:
+            places = [place - self._calls_dropped for place in line["calls"]]
+            line["calls"] = [place for place in places if place >= self._first_after_gap]
+        elif kind is Page:
+            line["after_gap"] = self._skip_to(line["calls"], line["steps"])
+        if kind is Step and line.get("began") is not None:
+            line["began"] = max(line["began"] - self._calls_dropped, self._first_after_gap)
         line.update(at=len(self.calls), step=self.steps, order=self._lines)
         known = {name: line[name] for name in line.keys() & kind.__dataclass_fields__.keys()}
-        self._events[kind].append(kind(**known))
+        event = kind(**known)
+        self._events[kind].append(event)
+        if kind is Step:
+            self.steps += 1
+        if "awaits" in line:
+            self._awaiting[line["awaits"]] = event
+
+    def _fill_in(self, number: int, values: dict[str, Any]) -> None:
+        if event := self._awaiting.pop(number, None):  # unless its page was dropped
+            for name in values.keys() & event.__dataclass_fields__.keys():
+                setattr(event, name, values[name])
+
+    def _skip_to(self, calls: int, steps: int) -> bool:
+        """Catch up with what a page says was done before it. Return whether any of that is missing."""
+        dropped = calls - len(self.calls)
+        is_gap = dropped > self._calls_dropped or steps > self.steps
+        if is_gap:
+            self._calls_dropped, self._first_after_gap, self.steps = dropped, len(self.calls), steps
+        return is_gap
 
 
 def _required_fields(kind: type[Event]) -> dict[str, Any]:
@@ -173,7 +214,9 @@ REQUIRED_FIELDS = {kind: _required_fields(kind) for kind in EVENT_TYPES.values()
 
 
 def newer_format(name: str, version: int) -> BadRecord:
-    return BadRecord(f"{name} has format {version}, but this ddpkit reads up to {FORMAT}; upgrade ddpkit")
+    return BadRecord(
+        f"{name} has format {version}, but this ddpkit reads up to {NEWEST_FORMAT}; upgrade ddpkit"
+    )
 
 
 def _frozen(value: Any) -> Any:

@@ -8,17 +8,19 @@ import tempfile
 import warnings
 import zipfile
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from .errors import BadInput, BadRecord
-from .events import FORMAT
+from .events import FORMAT, NEWEST_FORMAT
 from .finding import Finding, Location
 from .info import Info
 from .output import Output
 from .process import Process, newer_format
 from .recording import Recording
+from .thinning import PAGE_SUFFIX, align, whole_text
 
 MANIFEST = "run.json"
 ARRAYS = "results.npz"
@@ -118,7 +120,7 @@ def _write(recording: Recording, findings: list[Finding], folder: Path, number: 
                 log.writelines(process.output.chunks())
     manifest = {
         "ddpkit": "run",
-        "format": FORMAT,
+        "format": max((process.start.format for process in recording.processes), default=FORMAT),
         "number": number,
         "info": asdict(recording.info),
         "findings": [finding.to_dict() for finding in findings],
@@ -147,7 +149,9 @@ def _load_saved(folder: Path) -> tuple[Recording, list[Finding]]:
                 raise BadRecord(f"{folder} is damaged: {name} is missing")
         journals = [folder / name for name in manifest["files"] if name.endswith(".jsonl")]
         recording = Recording(
-            Info.from_json(manifest["info"]), _read_processes(journals), _results(manifest, folder)
+            Info.from_json(manifest["info"]),
+            _read_processes(journals, Path.read_bytes),
+            _results(manifest, folder),
         )
         findings = [
             Finding(**{**data, "locations": [Location(**at) for at in data["locations"]]})
@@ -157,8 +161,17 @@ def _load_saved(folder: Path) -> tuple[Recording, list[Finding]]:
         raise
     except (ValueError, LookupError, TypeError, AttributeError, RuntimeError, zipfile.BadZipFile) as error:
         raise BadRecord(f"{folder} is damaged: {error!r}") from None
-    recording.settle_ranks()
+    _settle(recording)
     return recording, findings
+
+
+def _settle(recording: Recording) -> None:
+    recording.settle_ranks()
+    try:
+        for ranks in recording.rounds:
+            align(ranks)
+    except (ValueError, LookupError, TypeError) as error:
+        raise BadRecord(f"a journal's count of its dropped calls is damaged: {error!r}") from None
 
 
 def _read_manifest(folder: Path) -> dict[str, Any]:
@@ -166,7 +179,7 @@ def _read_manifest(folder: Path) -> dict[str, Any]:
         manifest: dict[str, Any] = json.loads((folder / MANIFEST).read_bytes())
         if manifest["ddpkit"] != "run":
             raise ValueError("it is not ddpkit's")
-        newer = manifest["format"] > FORMAT
+        newer = manifest["format"] > NEWEST_FORMAT
         if not newer and not isinstance(manifest["files"], list):
             raise ValueError("it lists no files")
     except (OSError, ValueError, LookupError, TypeError) as error:
@@ -189,11 +202,11 @@ def _results(manifest: dict[str, Any], folder: Path) -> list[Any]:
     return [decode(data, arrays) for data in manifest["results"]]
 
 
-def _read_processes(journals: list[Path]) -> list[Process]:
+def _read_processes(journals: list[Path], read: Callable[[Path], bytes]) -> list[Process]:
     processes = []
     for path in journals:
         process = Process(path.stem)
-        process.feed(path.read_bytes())
+        process.feed(read(path))
         process.output = Output(path.with_suffix(".log"))
         process.output.keep()
         if process.has_started:
@@ -215,17 +228,20 @@ def _load_journals(folder: Path) -> Recording:
     saved = sorted(path.parent for path in folder.glob(f"*/{MANIFEST}"))
     if saved:
         raise BadRecord(f"{folder} holds {len(saved)} saved runs; name one, such as {saved[0]}")
+    # A running job deletes its old pages, so they are opened only when their journal asks for them.
+    pages = PAGE_SUFFIX.format("*")
+    journals = [path for path in folder.rglob("*.jsonl") if not path.match("*" + pages)]
     jobs: dict[str, dict[str, Path]] = defaultdict(dict)
-    for path in sorted(folder.rglob("*.jsonl"), key=lambda path: path.stat().st_size):
+    for path in sorted(journals, key=lambda path: path.stat().st_size):
         with path.open("rb") as journal:
             if journal.read(12) == b'{"e":"start"':
                 jobs[path.parent.name][path.stem] = path  # of two copies, the longer one stays
     if not jobs:
         raise BadRecord(f"{folder} holds no run: it has no {MANIFEST} and no rank's journal")
     *earlier, latest = sorted(jobs, key=lambda job: _began(jobs[job]))
-    processes = _read_processes(list(jobs[latest].values()))
+    processes = _read_processes(list(jobs[latest].values()), whole_text)
     known = {name: value for process in processes for name, value in process.start.info.items()}
     recording = Recording(Info.from_json({**known, "outcome": "recorded", "job": latest}), processes)
     recording.info.earlier_jobs = earlier
-    recording.settle_ranks()
+    _settle(recording)
     return recording

@@ -13,16 +13,13 @@ import json
 import re
 from bisect import bisect
 from collections import Counter, defaultdict
-from collections.abc import Hashable
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from .calls import POINT_TO_POINT, Call
 from .errors import BadRecord
 from .events import Backward, Batch, EpochEdge, Event, Forward, GradCall, Log, Page, Step, Wait
-
-if TYPE_CHECKING:
-    from .process import Process
+from .process import Process
 
 PAGE_SUFFIX = ".page-{}.jsonl"
 BEFORE_A_PAGE = re.compile(rb'(?<=\n)(?=\{"e":"page",.*\n)')
@@ -71,7 +68,7 @@ def whole_text(journal: Path) -> bytes:
     return first + b"".join(pages)
 
 
-def align(ranks: "dict[int, Process]") -> None:
+def align(ranks: dict[int, Process]) -> None:
     """Set aside the calls whose partners were dropped, and the events that make no sense without them."""
     if not any(page.after_gap for process in ranks.values() for page in process.all(Page)):
         return
@@ -79,9 +76,8 @@ def align(ranks: "dict[int, Process]") -> None:
     positions = {rank: _positions(rank, process, dropped) for rank, process in ranks.items()}
     lanes = {lane for placed in positions.values() for lane, _ in placed} | dropped.keys()
     # Timing decides which send goes with a receive from any source, so counting cannot pair those.
-    unordered = {(lane.group, lane.receiver) for lane in lanes if lane.sender is None} - {
-        (lane.group, None) for lane in lanes
-    }
+    receives = [lane for lane in lanes if lane.receiver is not None]
+    unordered = {(lane.group, lane.receiver) for lane in receives if lane.sender is None}
     edges = {lane: _edges(stretches) for lane, stretches in dropped.items()}
     for rank, process in ranks.items():
         keep = [
@@ -91,7 +87,7 @@ def align(ranks: "dict[int, Process]") -> None:
         _keep_only(process, keep)
 
 
-def _positions(rank: int, process: "Process", dropped: dict[Lane, list[range]]) -> list[tuple[Lane, int]]:
+def _positions(rank: int, process: Process, dropped: dict[Lane, list[range]]) -> list[tuple[Lane, int]]:
     """Each call's lane, and how many came before it there. What this rank lacks is added to `dropped`."""
 
     def lane_of(channel: Channel) -> Lane:
@@ -134,7 +130,7 @@ def _edges(stretches: list[range]) -> list[int]:
     return edges
 
 
-def _keep_only(process: "Process", keep: list[bool]) -> None:
+def _keep_only(process: Process, keep: list[bool]) -> None:
     gaps = [page for page in process.all(Page) if page.after_gap]
     gap_orders = [gap.order for gap in gaps]
 
@@ -150,9 +146,9 @@ def _keep_only(process: "Process", keep: list[bool]) -> None:
             return True
         return event.at < len(keep) and not keep[event.at]
 
-    # A step is placed by the call before it, and a pass is known by the calls that it causes.
+    # A step is placed by the calls around it, and a pass is known by the calls that it causes.
     for step in process.all(Step):
-        if follows_a_lost_call(step):
+        if follows_a_lost_call(step) or leads_to_a_lost_call(step):
             step.is_placed = False
     for kind in (Forward, Backward, GradCall):
         process.all(kind)[:] = [event for event in process.all(kind) if not leads_to_a_lost_call(event)]
@@ -169,9 +165,9 @@ def _keep_only(process: "Process", keep: list[bool]) -> None:
             step.began = kept_before[step.began]
 
 
-def _keep_unbroken_rows(process: "Process", gap_orders: list[int]) -> None:
+def _keep_unbroken_rows(process: Process, gap_orders: list[int]) -> None:
     """Batches count from their epoch's beginning and logged values from the job's, so a gap ends both."""
-    begun_after: dict[Hashable, int] = {}  # by loader: how many gaps came before its latest epoch
+    begun_after: dict[int, int] = {}  # by loader: how many gaps came before its latest epoch
     batches = []
     for event in sorted([*process.all(EpochEdge), *process.all(Batch)], key=lambda event: event.order):
         gaps_before = bisect(gap_orders, event.order)

@@ -42,7 +42,7 @@ class Fed:
 
 def fed_to(process: Process, team: list[int]) -> Fed:
     given: Sequence[Forward | Input] = [event for event in process.all(Forward) if event.grad and event.hash]
-    given = given or process.all(Input)
+    given = given or [event for event in process.all(Input) if event.hash]
     fed = Fed([], (), False)
     position = exchanges = 0
     for backward in gradient_passes(process):

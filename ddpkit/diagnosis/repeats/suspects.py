@@ -51,7 +51,8 @@ class Suspect:
     def seed_calls(self, process: Process | None, generator: str = "") -> list[Seed]:
         """The user's own, for this generator unless another is named."""
         seeds = process.all(Seed) if process else []
-        return [seed for seed in seeds if seed.site and seed.generator == (generator or self.generator)]
+        own = [seed for seed in seeds if seed.site and not seed.in_loader]
+        return [seed for seed in own if seed.generator == (generator or self.generator)]
 
     @property
     def reason(self) -> Reason:

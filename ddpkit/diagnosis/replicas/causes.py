@@ -1,6 +1,6 @@
 """Why replicas parted at a step: the weights going in, the gradients, or the update."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from ...records.calls import Site
 from ...records.events import Backward, Event, Forward, GradCall, Load, Model, Step
@@ -8,8 +8,9 @@ from ...records.finding import Location, name_ranks
 from ...records.process import Process
 from ...records.recording import Ranks
 from ..passes import Pass, passes_of, where
-from .lining_up import Replicas, Steps
+from .lining_up import Replicas, Steps, seen_steps, step_number
 
+STEP_TOGETHER = "step on all ranks or on none: all_reduce whatever decides it"
 ONLY_THE_UPDATE = "the weights going in and the gradients were identical"
 
 
@@ -21,13 +22,14 @@ class Cause:
     note: str = ""
     locations: list[Location] = field(default_factory=list)  # that only some ranks passed
     comes_first: bool = False  # it can make other parameters drift in the same step
+    last_equal: int | None = None  # if they parted unseen: the last step that was compared before
 
 
 def lone_step(steps: Steps, members: list[int]) -> Cause:
     idle = set(members) - set(steps)
     return Cause(
         f"only {name_ranks(steps)} took this optimizer step, and {name_ranks(idle)} did not",
-        "step on all ranks or on none: all_reduce whatever decides it",
+        STEP_TOGETHER,
         sites=[],
     )
 
@@ -35,6 +37,9 @@ def lone_step(steps: Steps, members: list[int]) -> Cause:
 def cause_at(replicas: Replicas, steps: Steps, ranks: Ranks) -> Cause:
     process, step = ranks[min(steps)], steps[min(steps)]
     differ_before = replicas.differing(steps, "before")
+    last_equal = _last_look_before_a_gap(replicas, steps, ranks)
+    if differ_before and last_equal is not None:
+        return _unseen_cause(replicas, steps, ranks, last_equal)
     if replicas.by_hand and not differ_before:
         return _by_hand_cause(replicas, process, step, replicas.differing(steps, "after"))
     grads = replicas.differing(steps, "grads")
@@ -54,6 +59,35 @@ def cause_at(replicas: Replicas, steps: Steps, ranks: Ranks) -> Cause:
     return _update_cause(replicas, steps)
 
 
+def _last_look_before_a_gap(replicas: Replicas, steps: Steps, ranks: Ranks) -> int | None:
+    """If steps that were not fingerprinted lead up to these: the last one compared before them, or 0."""
+    shared = [other for other in replicas.in_order() if len(other) > 1]
+    earlier = [other for other in shared if step_number(other) < step_number(steps)]
+    previous = earlier[-1] if earlier else {}
+    for rank, step in steps.items():
+        since = previous[rank].step + 1 if rank in previous else 0
+        if not seen_steps(ranks[rank]).issuperset(range(since, step.step)):
+            return step_number(previous) if previous else 0
+    return None
+
+
+def _unseen_cause(replicas: Replicas, steps: Steps, ranks: Ranks, last_equal: int) -> Cause:
+    """They parted where nobody looked. What still goes wrong at this step is told; nothing is guessed."""
+    grads = replicas.differing(steps, "grads")
+    settings = (_setting_cause(replicas, steps, rank) for rank in steps)
+    if grads and replicas.managed:  # DDP makes gradients equal whatever the weights are
+        cause = _gradient_cause(ranks[min(steps)], steps[min(steps)], replicas.parameter(grads[0]).model)
+    elif setting := next(filter(None, settings), None):
+        cause = replace(setting, note="")
+    elif len({step.step for step in steps.values()}) > 1:
+        cause = Cause("the ranks have taken different numbers of steps", STEP_TOGETHER, sites=[])
+    else:
+        advice = "record the job again with --every-step, from a checkpoint before they parted"
+        cause = Cause("they parted in a step that was not fingerprinted", advice, sites=[])
+    cause.last_equal = last_equal
+    return cause
+
+
 def _leading_to(step: Step, kind: type[Event], process: Process) -> Site:
     """The site of the last such event since the step before this one."""
     events = [event for event in process.all(kind) if event.step == step.step]
@@ -62,7 +96,7 @@ def _leading_to(step: Step, kind: type[Event], process: Process) -> Site:
 
 def _by_hand_cause(replicas: Replicas, process: Process, step: Step, differing: list[int]) -> Cause:
     backward, grad = _leading_to(step, Backward, process), _leading_to(step, GradCall, process)
-    began = process.all(Step)[step.step - 1].at if step.step else 0
+    began = max((other.at for other in process.all(Step) if other.step < step.step), default=0)
     reductions = [call for call in process.calls[began : step.at] if call.op.startswith("all_reduce")]
     averaging = "all_reduce each gradient and divide it by the world size before the update"
     if sum(sum(call.sizes) for call in reductions) >= replicas.elements(replicas.indices):
@@ -104,7 +138,8 @@ def _weights_cause(steps: Steps, ranks: Ranks) -> Cause:
 
 def _passes_leading_to(step: Step, process: Process) -> list[Pass]:
     """Since this optimizer's previous step."""
-    earlier = [other for other in process.all(Step)[: step.step] if other.optimizer == step.optimizer]
+    earlier = [other for other in process.all(Step) if other.step < step.step]
+    earlier = [other for other in earlier if other.optimizer == step.optimizer]
     began = earlier[-1].order if earlier else 0
     return [one for one in passes_of(process) if began < one.event.order < step.order]
 
@@ -155,6 +190,13 @@ def _gradient_cause(process: Process, step: Step, model: object) -> Cause:
 
 
 def _update_cause(replicas: Replicas, steps: Steps) -> Cause:
+    overflowed = [rank for rank, step in steps.items() if step.overflowed]
+    if 0 < len(overflowed) < len(steps):
+        return Cause(
+            f"GradScaler found an overflow on {name_ranks(overflowed)} only, and skipped the update there",
+            "call scaler.unscale_() only after the gradients have been averaged",
+            [replicas.optimizer.site],
+        )
     for rank in steps:
         if cause := _setting_cause(replicas, steps, rank):
             return cause

@@ -23,8 +23,8 @@ from ..passes import where, with_caller
 from ..wholeness import why_ranks_cannot_be_compared
 from .causes import Cause, cause_at, lone_step
 from .history import History
-from .intent import why_not_replicas
-from .lining_up import Replicas, Steps, line_up, step_number
+from .intent import may_average_unseen, why_not_replicas
+from .lining_up import Replicas, Steps, line_up, seen_steps, step_number
 
 NOT_JUDGED = "replica drift was not judged"
 
@@ -61,6 +61,11 @@ def detect(run: Observed) -> Outcome:
         return Skipped("no optimizer step was seen", notes)
     if doubts:
         return Skipped(doubts[0], notes)
+    seen = max(len(seen_steps(process)) for process in recording.ranks.values())
+    if not seen:
+        return Skipped("no step was fingerprinted", notes)
+    if seen < recording.steps:
+        return Passed(f"after the {seen:,} of {count(recording.steps, 'step')} that were fingerprinted")
     return Passed(f"after each of {count(recording.steps, 'step')}")
 
 
@@ -84,7 +89,10 @@ def _drifts_in(ranks: Ranks, doubts: list[str]) -> list[Drift]:
             doubts.append(_doubt(replicas, reason))
             continue
         history = History(replicas, ranks)
-        if drift := _drift_in(history, replicas, ranks):
+        drift = _drift_in(history, replicas, ranks)
+        if drift and may_average_unseen(replicas, ranks):
+            doubts.append(_doubt(replicas, "the replicas differ, but may be averaged in steps not on record"))
+        elif drift:
             drifts.append(drift)
         elif history.longest_mended:
             apart = count(history.longest_mended, "step")
@@ -130,8 +138,12 @@ def _finding(drift: Drift, ranks: Ranks) -> Finding:
     notes = [f"{len(names)} of {count(len(replicas.optimizer.parameters), 'parameter')}: {listed(names)}"]
     if cause.note:
         notes.append(cause.note)
+    when = f"from step {step_number(drift.steps)} on"
+    if cause.last_equal is not None:
+        when = f"by step {step_number(drift.steps)}"
+        notes.append(f"the steps between {cause.last_equal} and this one were not fingerprinted")
     return REPLICA_DRIFT.finding(
-        f"the replicas differ from step {step_number(drift.steps)} on: {cause.text}",
+        f"the replicas differ {when}: {cause.text}",
         ranks=[rank for rank in replicas.members if rank in ranks],
         step=step_number(drift.steps),
         locations=few(locations),

@@ -1,7 +1,7 @@
 """Were these parameters meant to be replicas? Outside DDP nothing declares it, so the job's conduct must."""
 
 from ...records.calls import POINT_TO_POINT
-from ...records.events import Backward, GradCall, Model, Optimizer
+from ...records.events import Backward, GradCall, Model, Optimizer, Page
 from ...records.process import Process
 from ...records.recording import Ranks
 from .lining_up import Replicas
@@ -35,6 +35,16 @@ def why_not_replicas(replicas: Replicas, ranks: Ranks) -> str:
     if never_equal and (gathers_shards or not in_a_module):
         return "its parameters outside DDP never were equal, and seem to be each rank's own share"
     return ""
+
+
+def may_average_unseen(replicas: Replicas, ranks: Ranks) -> bool:
+    """Whether a job whose record has gaps all-reduces anything as large as its weights, as local SGD does."""
+    process = next(ranks[rank] for rank in replicas.members if rank in ranks)
+    if not any(page.after_gap for page in process.all(Page)):
+        return False
+    largest = max(replicas.elements([index]) for index in replicas.indices)
+    own = [call for call in process.kinds_of_call() if call.origin == "user"]
+    return any(call.op.startswith("all_reduce") and sum(call.sizes) >= largest for call in own)
 
 
 def _is_made_anew(optimizer: Optimizer, process: Process) -> bool:

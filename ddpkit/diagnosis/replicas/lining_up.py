@@ -84,12 +84,24 @@ def line_up(ranks: Ranks) -> list[Replicas]:
             steps_since: Counter[int] = Counter()
             for step in process.all(Step):
                 # After the last step by hand, one rank may have loaded its best weights.
-                is_comparable = step.after and not (step.unsure and step.step)
+                is_comparable = step.is_placed and not (step.unsure and step.step)
                 if step.optimizer == optimizer.id and is_comparable:
                     made = bisect_left(shared, calls_before(step))
                     steps_since[made] += 1
                     replicas.moments.setdefault(Moment(made, steps_since[made]), {})[rank] = step
+    for replicas in found.values():
+        moments = replicas.moments.items()
+        replicas.moments = {moment: steps for moment, steps in moments if _is_fingerprinted(steps)}
     return list(found.values())
+
+
+def _is_fingerprinted(steps: Steps) -> bool:
+    return all(step.after for step in steps.values())
+
+
+def seen_steps(process: Process) -> set[int]:
+    """The steps, counted from 0, that can be compared. In a long recorded job most cannot."""
+    return {step.step for step in process.all(Step) if step.after and step.is_placed}
 
 
 def shared_calls(process: Process, members: tuple[int, ...]) -> list[int]:
