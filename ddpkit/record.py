@@ -35,9 +35,7 @@ def main() -> None:
     options = parser.parse_args()
     place = _place()
     if place is None:
-        parser.error(
-            "RANK and WORLD_SIZE are not set: start this with torchrun or srun, or use `ddpkit check`"
-        )
+        parser.error("RANK and WORLD_SIZE are not set: use torchrun, srun or `ddpkit check`")
     target = f"-m {options.script}" if options.module else options.script
     try:
         task, _ = script_task(target, options.args)

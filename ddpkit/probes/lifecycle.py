@@ -110,11 +110,11 @@ def _is_a_librarys(leaving: SystemExit) -> bool:
 
 
 def write_failure(error: BaseException) -> None:
-    cuda: dict[str, Any]
+    cuda: dict[str, Any] = {}
     if settings.rehearsed_gpus:
-        cuda = {"unmappable": unmappable(error)}
+        cuda["unmappable"] = unmappable(error)
     else:
-        cuda = {"wants_cuda": wants_cuda(error)}
+        cuda["wants_cuda"] = wants_cuda(error)
     write_end(
         "raised",
         error=summarize(error),
