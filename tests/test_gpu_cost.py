@@ -103,7 +103,7 @@ def failed_run(*args, **options):
 
 def test_late_digests_equal_prompt_ones_and_the_fallback_is_mentioned(tmp_path):
     prompt, late = launch_slow(0, watch="ops"), launch_slow(0.3, watch="ops")
-    ours, theirs = prompt.recording.ranks[0], late.recording.ranks[0]
+    ours, theirs = prompt._recording.ranks[0], late._recording.ranks[0]
     assert (ours.start.format, theirs.start.format) == (1, 2)
     for kind, field in [
         (Step, "before"),
@@ -128,7 +128,7 @@ def test_drift_is_found_from_late_digests():
 
 def test_digests_are_written_while_the_job_hangs():
     run = failed_run(0.3, "hang", timeout=4)
-    assert [bool(step.after) for step in run.recording.ranks[0].all(Step)] == [True] * 3
+    assert [bool(step.after) for step in run._recording.ranks[0].all(Step)] == [True] * 3
 
 
 def test_a_job_that_dies_keeps_its_steps_without_their_digests():
@@ -144,7 +144,7 @@ def test_nothing_is_fingerprinted_during_graph_capture():
         step(ddp, optimizer)
 
     run = ddpkit.launch(job, device="cpu", watch="ops")
-    process = run.recording.ranks[0]
+    process = run._recording.ranks[0]
     assert [bool(step.after) for step in process.all(Step)] == [True, False]
     assert {event.step for event in process.all(OpRuns)} == {0}
     assert errors(run) == []
@@ -170,7 +170,7 @@ def test_a_watched_step_never_synchronises(watch):
 
     run = ddpkit.launch(job, world_size=1, device="cuda", watch=watch)
     assert [f.headline for f in run.findings if "probe failed" in f.headline or "slow" in f.headline] == []
-    assert [bool(step.after) for step in run.recording.ranks[0].all(Step)] == [True, True]
+    assert [bool(step.after) for step in run._recording.ranks[0].all(Step)] == [True, True]
 
 
 @pytest.mark.gpu
@@ -188,7 +188,7 @@ def test_a_step_can_be_captured_in_a_graph():
         graph.replay()
 
     run = ddpkit.launch(job, world_size=1, device="cuda")
-    assert [bool(step.after) for step in run.recording.ranks[0].all(Step)] == [True, False]
+    assert [bool(step.after) for step in run._recording.ranks[0].all(Step)] == [True, False]
 
 
 @pytest.mark.gpu

@@ -16,6 +16,7 @@ from ddpkit.launching.supervisor import run_job
 from ddpkit.launching.targets import script_job
 from ddpkit.probes import operations, patching
 from ddpkit.probes.journal import journal
+from ddpkit.records.errors import BadInput
 from ddpkit.records.events import Op, Seed, Step
 
 
@@ -87,7 +88,7 @@ def test_another_threads_autograd_nodes_do_not_take_a_forward_lines_place():
         thread.join()
         loss.backward()
 
-    ops = ddpkit.launch(job, world_size=1, device="cpu", watch="ops").recording.ranks[0].all(Op)
+    ops = ddpkit.launch(job, world_size=1, device="cpu", watch="ops")._recording.ranks[0].all(Op)
     [derivative] = [op for op in ops if op.name == "cos"]
     assert derivative.site[0].source == "loss = weights.sin().sum()"
 
@@ -125,7 +126,7 @@ def test_a_step_that_gradscaler_skips_in_a_fused_optimizer_is_marked_and_is_no_d
 
     run = ddpkit.launch(job, device="cpu")
     assert errors(run) == []
-    assert [step.overflowed for step in run.recording.ranks[0].all(Step)] == [False, True, False]
+    assert [step.overflowed for step in run._recording.ranks[0].all(Step)] == [False, True, False]
 
 
 def test_a_librarys_seeding_inside_a_fetch_is_marked():
@@ -144,7 +145,7 @@ def test_a_librarys_seeding_inside_a_fetch_is_marked():
 
         list(DataLoader(Samples()))
 
-    seeds = ddpkit.launch(job, world_size=1, device="cpu").recording.ranks[0].all(Seed)
+    seeds = ddpkit.launch(job, world_size=1, device="cpu")._recording.ranks[0].all(Seed)
     assert {seed.generator: seed.in_loader for seed in seeds} == {
         "torch": True,
         "torch.cuda": True,
@@ -180,7 +181,7 @@ def test_a_journal_that_cannot_take_its_first_line_is_a_clear_error(monkeypatch)
         start(supervisor, environment)
 
     monkeypatch.setattr(Supervisor, "start", start_on_a_full_disk)
-    with pytest.raises(ddpkit.BadInput, match="rank-0 process could not write its journal"):
+    with pytest.raises(BadInput, match="rank-0 process could not write its journal"):
         ddpkit.launch(lambda rank, world_size: None, world_size=1, device="cpu")
 
 
@@ -197,6 +198,6 @@ def test_a_warm_spawn_has_its_script_for_a_parent(script):
             process.join()
             raise SystemExit(process.exitcode)
     """
-    recording = run_job(script_job(script(source)))
+    recording = run_job(script_job(script(source), {"timeout": 200}))
     assert len(recording.info.hash_seeds) == 2  # the child came from a nursery
     assert errors(Run(recording)) == []

@@ -1,4 +1,4 @@
-"""Long recorded jobs, whose journals keep only some steps. Pages are made small, so that short jobs will do."""
+"""Long recorded jobs, whose journals keep only some steps. Small pages let short jobs stand in."""
 
 import os
 import subprocess
@@ -51,12 +51,12 @@ def test_ranks_that_drop_different_calls_are_healthy_and_survive_saving(record, 
         rank.journal.write("end", how="returned")
 
     run = record(job)
-    first, second = run.recording.ranks.values()
+    first, second = run._recording.ranks.values()
     assert run.findings == []
     assert first.steps == second.steps == STEPS
     assert len(first.calls) == len(second.calls) < STEPS
     run.save(tmp_path / "saved")
-    assert len(ddpkit.load(tmp_path / "saved").recording.ranks[0].calls) == len(first.calls)
+    assert len(ddpkit.load(tmp_path / "saved")._recording.ranks[0].calls) == len(first.calls)
 
 
 def test_a_hang_is_diagnosed_after_older_calls_were_dropped(record):
@@ -137,7 +137,8 @@ import os, torch, torch.distributed as dist
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 from ddpkit.probes import pages
 pages.PAGE_LINES = 100
-dist.init_process_group("gloo", f"file://{os.getcwd()}/meet", rank=int(os.environ["SLURM_PROCID"]), world_size=2)
+rank = int(os.environ["SLURM_PROCID"])
+dist.init_process_group("gloo", f"file://{os.getcwd()}/meet", rank=rank, world_size=2)
 torch.manual_seed(0)
 model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
 optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
@@ -160,8 +161,8 @@ def test_real_ranks_under_srun_are_thinned_and_their_later_epochs_still_compared
         rank.wait()
     assert os.listdir("out") == ["7_step1-1"]
     run = ddpkit.load("out")
-    assert run.recording.steps == 700
-    assert len(run.recording.ranks[0].calls) < 600
+    assert run._recording.steps == 700
+    assert len(run._recording.ranks[0].calls) < 600
     only_error(run, "stale-shuffle")
     assert '"format":2' in Path("out/7_step1-1/rank-0.jsonl").read_text()
 
