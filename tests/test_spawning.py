@@ -4,10 +4,11 @@ import json
 import subprocess
 import sys
 
-from support import is_gone, only_error
+from support import eventually, is_gone, only_error
 
 import ddpkit
 from ddpkit.api.run import Run
+from ddpkit.launching import pool
 from ddpkit.launching.supervisor import run_job
 from ddpkit.launching.targets import script_job
 
@@ -109,3 +110,13 @@ def test_a_spawned_rank_that_is_killed_is_named_and_its_sibling_is_ended(script)
 def test_no_two_repeats_share_a_hash_seed():
     runs = ddpkit.check(lambda rank, world_size: None, repeats=3).runs
     assert len({seed for run in runs[:3] for seed in run.hash_seeds}) == 6
+
+
+def test_nurseries_beyond_those_that_rest_leave_sooner(monkeypatch):
+    monkeypatch.setattr(pool, "MOST_RESTING", 1)
+    monkeypatch.setattr(pool, "SURPLUS_SECONDS", 0.1)
+    ddpkit.launch(lambda rank, world_size: None, device="cpu")
+    *surplus, resting = pool._idle
+    assert surplus
+    eventually(lambda: all(nursery.process.poll() is not None for nursery in surplus))
+    assert resting.is_fresh()

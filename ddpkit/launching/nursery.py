@@ -53,6 +53,9 @@ def main() -> None:
                 if request == "stop":
                     connection.send(("stopped", _end_descendants(children), 0))
                     folder, idle_since = "", time.monotonic()
+                    idle_limit = float(idle_seconds)
+                elif isinstance(request, float):  # the pool has enough others
+                    idle_limit = request
                 else:
                     folder = request["folder"]
                     children.add(pid := _fork(request, connection))

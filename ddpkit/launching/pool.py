@@ -15,7 +15,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 IDLE_SECONDS = 600.0
-IDLE_MARGIN = 60.0  # one that would leave within this time is not lent out
+MOST_RESTING = 4  # wait that long; each holds about 230 MB
+SURPLUS_SECONDS = 120.0  # the others wait only for a check's next run, or for a quick edit
+FRESH_SHARE = 0.9  # of its wait; after that it might leave just as it is lent out
 LOG_SHOWN = 2000  # characters from the end of a process's log, when it has died
 MOST_WARM_RANKS = 8
 MOST_IDLE = 6  # two runs of a script that spawns two ranks
@@ -40,6 +42,7 @@ class Nursery:
         self.hash_seed = int(pinned_hash_seed(environment) or random.SystemRandom().randrange(1, 2**32))
         self.reusable = warm
         self.used = time.monotonic()
+        self.patience = IDLE_SECONDS
         self.connection, theirs = multiprocessing.Pipe()
         self.errors = tempfile.TemporaryFile()  # noqa: SIM115 (closed with the nursery)
         code = START.format(str(Path(__file__).parents[2]))
@@ -57,7 +60,14 @@ class Nursery:
 
     def is_fresh(self) -> bool:
         """Alive, and not about to leave for idleness."""
-        return self.process.poll() is None and time.monotonic() - self.used < IDLE_SECONDS - IDLE_MARGIN
+        return self.process.poll() is None and time.monotonic() - self.used < self.patience * FRESH_SHARE
+
+    def leave_sooner(self) -> None:
+        """This holds until its next job."""
+        if self.patience > SURPLUS_SECONDS:
+            self.patience = SURPLUS_SECONDS
+            with suppress(OSError):
+                self.connection.send(self.patience)
 
     def last_words(self) -> str:
         self.errors.seek(0)
@@ -135,12 +145,14 @@ class Loan:
     def give_back(self) -> None:
         with _lock:
             for nursery in self.nurseries:
-                nursery.used = time.monotonic()
+                nursery.used, nursery.patience = time.monotonic(), IDLE_SECONDS
             _idle.extend(self.nurseries)
             _close([nursery for nursery in self.nurseries if not nursery.reusable])
             in_this_check = len(self.spent_seeds) + len(self.nurseries) + self.expected
             kept = min(max(MOST_IDLE, in_this_check), MOST_IDLE_FOR_A_CHECK)
             _close(_idle[:-kept])
+            for nursery in _idle[:-MOST_RESTING]:
+                nursery.leave_sooner()
 
 
 @contextmanager
