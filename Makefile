@@ -2,10 +2,12 @@ PYTHON ?= python3
 TORCH ?= 2.9
 CUDA_TORCH ?= torch==2.14.1
 CONDA ?= $(or $(shell command -v micromamba mamba conda | head -1),conda)
+GPU_PYTHON ?= 3.12
+GPU_PACKAGES ?= cloudpickle jinja2 matplotlib numpy pandas psutil wrapt xxhash
 BIN := .venv/bin
 PYTEST := -m pytest --numprocesses 2 --dist loadfile
 
-.PHONY: docs install lab test test-fast lint test-gpu test-cuda-build test-torch benchmarks notebooks
+.PHONY: docs install lab test test-fast lint test-gpu gpu-wheels test-cuda-build test-torch benchmarks notebooks
 
 install: .venv/installed
 
@@ -32,6 +34,12 @@ lint: install
 # Every CUDA and NCCL claim. The summary lists what passed, and what this machine could not check.
 test-gpu: install
 	$(BIN)/python -m pytest -m gpu -rpfEs --no-fold-skipped $(ARGS)
+
+# For a GPU machine with no network: ddpkit's dependencies, as wheels that the tests use where it lacks them.
+gpu-wheels:
+	rm -rf .wheels
+	$(PYTHON) -m pip download --quiet --dest .wheels --only-binary :all: --python-version $(GPU_PYTHON) \
+		--platform manylinux_2_28_x86_64 --platform manylinux2014_x86_64 $(GPU_PACKAGES)
 
 # The suite on PyPI's own torch, which on Linux is a CUDA build. It needs no GPU, but several GB of disk.
 test-cuda-build: .venv-cuda/installed

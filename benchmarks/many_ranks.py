@@ -10,11 +10,20 @@ from pathlib import Path
 
 from _measuring import show
 
-COLLECTIVES = 1000
+CALLS = 1000
 
 
-def write_rank(folder: Path, rank: int, world_size: int) -> None:
-    """Nine in ten calls go to all ranks, and the tenth to the eight of one machine."""
+def write_rank(folder: Path, rank: int, world_size: int, transfers: bool) -> None:
+    """Nine in ten calls go to all ranks, and the tenth to the eight of one machine.
+
+    With `transfers`, four in ten are sends and receives instead, up and down a pipeline through all ranks.
+    """
+    step, wrong_turn = [4, *[3] * 9], 5
+    if transfers:
+        from_left, to_left = ([6], [7]) if rank > 0 else ([], [])
+        to_right, from_right = ([8], [9]) if rank < world_size - 1 else ([], [])
+        step = [*from_left, *to_right, *from_right, *to_left, 4, *[3] * 5]
+        wrong_turn = 9  # a cycle, which only a replay of the queues can find
     machine = [other for other in range(world_size) if other // 8 == rank // 8]
     call = {"e": "call", "op": "all_reduce", "dtype": "float32", "sizes": [1024], "reduce": "SUM", "site": 1}
     events = [
@@ -34,22 +43,26 @@ def write_rank(folder: Path, rank: int, world_size: int) -> None:
         {**call, "id": 3, "group": "1/0"},
         {**call, "id": 4, "group": f"1/{1 + rank // 8}"},
         {"e": "call", "id": 5, "op": "barrier", "group": "1/0", "site": 2},
-        *(4 if number % 10 == 0 else 3 for number in range(COLLECTIVES - 1)),
-        5 if rank == 77 else 3,
+        {**call, "id": 6, "group": "1/0", "op": "recv", "peer": rank - 1},
+        {**call, "id": 7, "group": "1/0", "op": "send", "peer": rank - 1},
+        {**call, "id": 8, "group": "1/0", "op": "send", "peer": rank + 1},
+        {**call, "id": 9, "group": "1/0", "op": "recv", "peer": rank + 1},
+        *step * (CALLS // 10),
+        wrong_turn if rank == 77 else 3,
     ]
     text = "".join(json.dumps(event, separators=(",", ":")) + "\n" for event in events)
     (folder / f"rank-{rank}.jsonl").write_text(text)
 
 
-def diagnose(world_size: int) -> tuple[float, str]:
+def diagnose(world_size: int, transfers: bool = False) -> tuple[float, str]:
     with tempfile.TemporaryDirectory() as folder:
         for rank in range(world_size):
-            write_rank(Path(folder), rank, world_size)
+            write_rank(Path(folder), rank, world_size, transfers)
         began = time.perf_counter()
         done = subprocess.run(
             [sys.executable, "-m", "ddpkit", "diagnose", folder], capture_output=True, text=True
         )
-        assert "rank 77 waits in barrier" in done.stdout, done
+        assert f"rank 77 waits in {'recv' if transfers else 'barrier'}" in done.stdout, done
         return time.perf_counter() - began, done.stdout
 
 
@@ -63,4 +76,6 @@ show(
     many < 10 and memory < 1000,
 )
 show("against 100 ranks", f"{many / few:.1f} x", "linear", many / few < 12.5)
+pipeline, _ = diagnose(1024, transfers=True)
+show("with sends and receives", f"{pipeline:.1f} s, {pipeline / many:.1f} x", "3 s", pipeline < 3)
 show("the finding", f"{lines} lines", "one screen", lines <= 24)

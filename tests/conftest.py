@@ -2,6 +2,7 @@ import os
 import tempfile
 import textwrap
 
+import checkout  # noqa: F401  (first: it makes the rest importable where nothing is installed)
 import cloudpickle
 import pytest
 import support
@@ -10,17 +11,32 @@ import torch
 from ddpkit import cli
 
 
+def wants_gpus(config):
+    return config.option.markexpr.split()[:1] == ["gpu"]
+
+
 def pytest_configure(config):
-    """Start with an empty compiler cache: Inductor reuses code made for another CPU, and it segfaults."""
+    if not wants_gpus(config):  # the other tests make CPU tensors, and device="auto" would give them NCCL
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    # Start with an empty compiler cache: Inductor reuses code made for another CPU, and it segfaults.
     if not hasattr(config, "workerinput"):  # xdist's workers inherit the variable
         cache = tempfile.TemporaryDirectory(prefix="compiler-cache-", ignore_cleanup_errors=True)
         config.add_cleanup(cache.cleanup)
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache.name
 
 
+def pytest_ignore_collect(collection_path, config):
+    """A file with no GPU test may import what a GPU machine lacks, such as Jupyter."""
+    if config.option.markexpr == "gpu" and collection_path.match("test_*.py"):
+        return "mark.gpu" not in collection_path.read_text() or None
+    return None
+
+
 def pytest_runtest_setup(item):
     for mark in item.iter_markers("gpu"):
         needed = mark.args[0] if mark.args else 1
+        if not wants_gpus(item.config):
+            pytest.skip("needs a GPU: run pytest -m gpu")
         if torch.cuda.device_count() < needed:
             pytest.skip(f"needs {needed} GPU(s), found {torch.cuda.device_count()}")
 

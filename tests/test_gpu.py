@@ -13,7 +13,8 @@ from torch import nn
 import ddpkit
 
 pytestmark = pytest.mark.gpu
-on_nccl = pytest.mark.gpu(2)
+two_gpus = pytest.mark.gpu(2)
+ON_NCCL = {"backend": "nccl", "timeout": 120}  # on one GPU, the ranks share it
 
 
 def train(rank, world_size, bypass=False):
@@ -24,7 +25,7 @@ def train(rank, world_size, bypass=False):
     return torch.cuda.current_device(), dist.get_backend(), model.module
 
 
-@pytest.mark.parametrize("world_size", [1, pytest.param(2, marks=on_nccl)])
+@pytest.mark.parametrize("world_size", [1, pytest.param(2, marks=two_gpus)])
 def test_each_rank_gets_its_own_gpu_and_results_come_back_on_the_cpu(world_size):
     torch.ones(1, device="cuda")  # a kernel that has started CUDA can still launch
     run = ddpkit.launch(train, world_size=world_size)
@@ -84,7 +85,6 @@ def test_atomic_adds_are_found_and_the_flag_confirmed():
     assert ("F.interpolate" in sources(finding), finding.basis) == (True, "confirmed")
 
 
-@on_nccl
 def test_ranks_stuck_in_nccl_are_diagnosed_and_stopped():
     def job(rank, world_size):
         print(os.getpid())
@@ -94,13 +94,12 @@ def test_ranks_stuck_in_nccl_are_diagnosed_and_stopped():
             dist.broadcast(flag, src=0)
         dist.barrier()
 
-    run = ddpkit.launch(job, allow_failure=True)
+    run = ddpkit.launch(job, allow_failure=True, **ON_NCCL)
     assert "broadcast" in only_error(run, "collective-mismatch").headline
     assert all(is_gone(int(output.split()[0])) for output in printed(run))
-    assert ddpkit.launch(train).findings == []
+    assert ddpkit.launch(train, **ON_NCCL).findings == []
 
 
-@on_nccl
 def test_a_cycle_across_nccl_groups():
     def job(rank, world_size):
         groups = [dist.new_group(), dist.new_group()]
@@ -108,14 +107,74 @@ def test_a_cycle_across_nccl_groups():
             dist.all_reduce(batch(), group=group)
         torch.cuda.synchronize()
 
-    finding = only_error(ddpkit.launch(job, allow_failure=True), "collective-mismatch")
+    finding = only_error(ddpkit.launch(job, allow_failure=True, **ON_NCCL), "collective-mismatch")
     assert "wait for each other" in finding.headline
 
 
-@on_nccl
 def test_a_slow_rank_under_nccl_is_healthy():
     def job(rank, world_size):
         time.sleep(3 * rank)
         return train(rank, world_size)
 
-    assert ddpkit.launch(job).findings == []
+    assert ddpkit.launch(job, **ON_NCCL).findings == []
+
+
+def test_two_ranks_train_under_nccl_on_one_gpu():
+    first = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+    run = ddpkit.launch(train, env={"CUDA_VISIBLE_DEVICES": first}, **ON_NCCL)
+    assert ([result[:2] for result in run.results], run.findings) == ([(0, "nccl")] * 2, [])
+
+
+def exchange(rank, world_size, how):
+    parcel, received = torch.full((2**20,), float(rank), device="cuda"), torch.empty(2**20, device="cuda")
+    send, receive = dist.P2POp(dist.isend, parcel, 1 - rank), dist.P2POp(dist.irecv, received, 1 - rank)
+    if how == "isend first":
+        works = [dist.isend(parcel, 1 - rank), dist.irecv(received, 1 - rank)]
+    else:
+        works = dist.batch_isend_irecv([send, receive] if how == "batch" else [receive])
+    for work in works:
+        work.wait()
+    return received[0].item()
+
+
+def test_a_batch_of_transfers_is_healthy():
+    run = ddpkit.launch(exchange, args=["batch"], **ON_NCCL)
+    assert (run.results, run.findings) == ([1.0, 0.0], [])
+
+
+@pytest.mark.parametrize("how", ["isend first", "batch of receives"])
+def test_transfers_that_nccl_cannot_finish_are_diagnosed(how):
+    run = ddpkit.launch(exchange, args=[how], allow_failure=True, **ON_NCCL)
+    assert "wait for each other" in only_error(run, "collective-mismatch").headline
+
+
+def test_ranks_that_both_isend_first_do_not_finish_when_left_alone():
+    options = {**ON_NCCL, "timeout": 20, "watch": "off"}
+    assert ddpkit.launch(exchange, args=["isend first"], allow_failure=True, **options).outcome != "finished"
+
+
+def test_two_backends_in_a_group_and_tags_are_not_blamed():
+    def job(rank, world_size):
+        group = dist.new_group(backend="cpu:gloo,cuda:nccl")
+        tensors = [torch.ones(2, device="cuda"), torch.ones(3)]
+        dist.all_reduce(batch(), group=group)  # the first call waits for NCCL to connect
+        works = [dist.all_reduce(one, group=group, async_op=True) for one in tensors[:: -1 if rank else 1]]
+        for work in works:
+            work.wait()
+        dist.recv(tensors[0], 0, tag=1) if rank else dist.send(tensors[0], 1, tag=2)
+
+    assert ddpkit.launch(job, **ON_NCCL).findings == []
+
+
+@pytest.mark.parametrize(
+    "mistake",
+    [
+        lambda rank, world_size: dist.all_reduce(torch.ones(2)),
+        lambda rank, world_size: batch() + batch().cpu(),
+        lambda rank, world_size: batch().numpy(),
+    ],
+    ids=["to NCCL", "mixed", "to NumPy"],
+)
+def test_cudas_own_errors_about_devices_are_explained(mistake):
+    finding = only_error(ddpkit.launch(mistake, world_size=1, allow_failure=True), "device-misplaced")
+    assert finding.basis == "observed"

@@ -11,11 +11,11 @@ from ddpkit import ops
 from ddpkit.course.gpu_examples import CONTROLS, EXAMPLES, Inputs
 from ddpkit.course.gpu_measure import measure_gpu_ops
 from ddpkit.diagnosis.gpu import table as gpu_table
-from ddpkit.diagnosis.gpu.table import lookup, rows
+from ddpkit.diagnosis.gpu.table import in_compiled_code, lookup, rows
 
 ROWS = rows(torch.__version__)
 RELEASES = [f"2.{minor}.0" for minor in range(9, 15)]
-pytestmark = pytest.mark.filterwarnings("ignore:index_reduce")
+pytestmark = pytest.mark.filterwarnings("ignore:index_reduce", "ignore:The reduce argument")
 
 
 @pytest.mark.parametrize("row", ROWS, ids=lambda row: row.key)
@@ -60,9 +60,23 @@ def test_rows_follow_the_release():
     assert lookup("kthvalue", {}, "2.9.1+cu128").with_flag == "raises"
     assert lookup("kthvalue", {}, "2.10.0a0+git1234") is None
     flags = [lookup("max_pool3d_with_indices_backward", {}, v).with_flag for v in ("2.9.0", "2.13.0", "3.0")]
-    assert flags == ["raises", "deterministic", "deterministic"]
+    assert flags == ["raises"] * 3
     with pytest.raises(ValueError, match="not a torch version"):
         lookup("put", {}, "nightly")
+
+
+def test_lookups_are_found_in_a_compiled_graph():
+    table, index = nn.Embedding(9, 4), torch.tensor([1, 1, 2])
+
+    def found_in(function):
+        graphs = []
+        torch.compile(function, backend=lambda graph, inputs: graphs.append(graph.code) or graph)(index)
+        return in_compiled_code(graphs[0])
+
+    assert found_in(lambda at: table(at)) == ["nn.Embedding"]
+    assert found_in(lambda at: table.weight[at]) == ["x[index]"]
+    assert found_in(lambda at: table.weight.exp()[:, at]) == ["x[index]"]
+    assert found_in(lambda at: table.weight.exp()[1:, None, ..., 0].chunk(2)[1] + at[at].sum()) == []
 
 
 def test_shapes_are_optional():
@@ -100,6 +114,9 @@ def measured():
 @pytest.mark.parametrize("name", [*(row.name for row in ROWS), *CONTROLS])
 def test_a_gpu_does_what_the_table_says(measured, name):
     row = measured.loc[name]
+    no_race_showed = row.predicted_with_flag == "varies" and row.with_flag == "deterministic"
+    if no_race_showed:
+        pytest.skip("it does not raise, as the table says, but no variation was seen on this GPU")
     assert row.with_flag == row.predicted_with_flag
     if not row.predicted_to_vary:
         assert row.distinct == 1

@@ -344,6 +344,7 @@ def test_a_result_that_cannot_travel_is_named():
         (0, "auto", "auto", "cpu cpu cpu", "gloo"),
         (2, "auto", "auto", "cuda:0 cuda:1 cuda:0", "gloo"),
         (4, "auto", "auto", "cuda:0 cuda:1 cuda:2", "nccl"),
+        (1, "auto", "nccl", "cuda:0 cuda:0 cuda:0", "nccl"),
         (4, "cpu", "auto", "cpu cpu cpu", "gloo"),
         (4, "cuda", "gloo", "cuda:0 cuda:1 cuda:2", "gloo"),
     ],
@@ -354,7 +355,7 @@ def test_placement(gpus, device, backend, devices, chosen):
 
 
 @pytest.mark.parametrize(
-    ("gpus", "device", "backend"), [(0, "cuda", "auto"), (2, "auto", "nccl"), (4, "cpu", "nccl")]
+    ("gpus", "device", "backend"), [(0, "cuda", "auto"), (0, "auto", "nccl"), (4, "cpu", "nccl")]
 )
 def test_an_explicit_choice_never_falls_back(gpus, device, backend):
     with pytest.raises(ValueError, match=r"GPU|cannot run"):

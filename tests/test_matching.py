@@ -21,19 +21,23 @@ def record(programs, backend, finished=True):
     for rank, program in enumerate(programs):
         events = [{"e": "start", "format": 1, "pid": rank, "time": 0.0, "role": "rank", "slot": rank}]
         for number, call in enumerate(program):
+            if "calls" in call:  # a wait for earlier ones
+                events.append({"e": "wait", **call})
+                continue
             name = call.get("name", str(call["members"]))
             events += [
                 {
                     "e": "group",
                     "name": name,
                     "members": call["members"],
-                    "backend": call.get("backend", backend),
+                    "backend": call.get("group_backend", backend),
                 },
                 {"e": "site", "id": number, "frames": [["train.py", call["line"], "", "main"]]},
                 {"e": "call", "id": number, "site": number, "group": name, **call},
                 number,
             ]
-        events += [{"e": "end", "how": "returned"}] * finished
+        if finished:
+            events.append({"e": "end", "how": "returned"})
         processes.append(Process(f"rank-{rank}"))
         processes[-1].feed("".join(json.dumps(event) + "\n" for event in events).encode())
     recording = Recording(processes=processes)
@@ -132,7 +136,7 @@ def test_under_nccl_a_ring_of_sends_is_found_though_the_receives_were_issued():
 
 
 def test_a_queued_nccl_call_does_not_hold_up_a_gloo_call():
-    on_gpu, on_host = reduce_on("gpu", 1), reduce_on("host", 2, backend="gloo")
+    on_gpu, on_host = reduce_on("gpu", 1), reduce_on("host", 2, group_backend="gloo")
     assert standing(record([[on_gpu, on_host], [on_host]], "nccl", finished=False)).fatal is None
 
 
@@ -144,3 +148,126 @@ def test_a_thousand_ranks_fit_on_one_screen():
     text = str(standing(record(programs, "nccl")).fatal)
     assert len(text.splitlines()) < 10
     assert len(text) < 1000
+
+
+def fatal(programs, finished=False):
+    return standing(record(programs, "nccl", finished)).fatal
+
+
+def transfer(op, peer, line=1, size=4, **more):
+    return {
+        "op": op,
+        "members": [0, 1, 2],
+        "peer": peer,
+        "line": line,
+        "sizes": [size],
+        "dtype": "float32",
+        **more,
+    }
+
+
+def test_each_backend_of_a_group_keeps_its_own_order():
+    on_gpu, on_host = reduce_on("both", 1, sizes=[2]), reduce_on("both", 2, sizes=[3], backend="gloo")
+    assert fatal([[on_gpu, on_host], [on_host, on_gpu]]) is None
+    assert fatal([[on_gpu, on_host], [on_host]]) is None
+    assert fatal([[on_gpu], [on_host]]) is None  # rank 0's Python is free to go on to the Gloo call
+    assert "different sizes" in fatal([[on_gpu, on_host], [{**on_host, "sizes": [4]}]]).headline
+
+
+def test_nccl_pairs_transfers_in_order_whatever_their_tags():
+    sends = [transfer("send", 1, tag=1), transfer("send", 1, size=8, tag=2)]
+    assert fatal([sends, [transfer("recv", 0, tag=7), transfer("recv", 0, size=8)]], finished=True) is None
+    assert "ignores tags" in fatal([sends, [transfer("recv", 0, size=8, tag=2)]]).help
+
+
+def test_a_side_stream_does_not_queue_behind_the_default_one():
+    a, b = reduce_on("a", 1), reduce_on("b", 2)
+    assert fatal([[a, b], [b, {**a, "side_stream": True}]]) is None
+    later = {**b, "blocking": False}
+    assert fatal([[a, b], [later, {"calls": [0], "side_stream": True}, a]]) is None
+    assert fatal([[a, b], [later, {"calls": [0]}, a]])
+
+
+def test_no_cycle_is_proved_through_a_broadcasts_root_or_a_rank_that_finished():
+    a, b = reduce_on("a", 1), reduce_on("b", 2)
+    spread = {**a, "op": "broadcast", "root": 0}
+    assert fatal([[spread, b], [b, spread]]) is None
+    assert fatal([[b, spread], [spread, b]])  # but the data cannot come before its root has started
+    assert fatal([[a, b], [b, a]], finished=True) is None
+
+
+@pytest.mark.parametrize("first", ["send", "recv"])
+def test_lone_transfers_between_two_ranks_run_in_order_and_a_batch_starts_together(first):
+    def exchange(ops, **more):
+        calls = [[transfer(op, 1 - rank, blocking=False, **more) for op in ops] for rank in (0, 1)]
+        return [[*own, {"calls": list(range(len(ops)))}] for own in calls]
+
+    ops = [first, "recv" if first == "send" else "send"]
+    assert f"ranks 0, 1 wait in {first}" in fatal(exchange(ops)).headline
+    assert fatal(exchange(ops, batched=True)) is None
+    assert f"ranks 0, 1 wait in {first}" in fatal(exchange(ops[:1], batched=True)).headline
+
+
+@pytest.mark.parametrize(("size", "hangs"), [(4, False), (2**26, True)])
+def test_between_connected_ranks_only_a_send_too_big_to_buffer_blocks(size, hangs):
+    greeting = [[transfer("send", 1), transfer("recv", 1)], [transfer("recv", 0), transfer("send", 0)]]
+    both_send = [[transfer(op, 1 - rank, 9, size) for op in ("send", "recv")] for rank in (0, 1)]
+    assert bool(fatal([first + then for first, then in zip(greeting, both_send)])) == hangs
+
+
+def test_a_first_send_holds_up_python_until_it_is_answered():
+    barrier = {**reduce_on("a", 2), "op": "barrier"}
+    assert "wait for each other" in fatal([[transfer("send", 1)], [barrier]]).headline
+    assert fatal([[transfer("send", 1)], [reduce_on("a", 2)]]) is None  # rank 1 may issue the receive next
+
+
+@pytest.mark.parametrize("eager", [False, True])
+def test_splitting_a_group_waits_for_every_rank(eager):
+    made = {
+        "op": "new_group",
+        "name": "new",
+        "members": [0, 1, 2],
+        "ranks": [0, 1],
+        "line": 1,
+        "eager": eager,
+    }
+    assert bool(fatal([[made], [made], []], finished=True)) == eager
+
+
+@pytest.mark.parametrize(
+    ("error", "words"),
+    [
+        ("DistBackendError: NCCL error\nDuplicate GPU detected : rank 0 and rank 1", "two ranks on one GPU"),
+        ("RuntimeError: No backend type associated with device type cpu", "a CPU tensor"),
+        ("RuntimeError: Expected all tensors to be on the same device, but found", "different devices"),
+    ],
+)
+def test_an_error_of_cudas_about_devices_is_explained(error, words):
+    recording = record([[], []], "nccl", finished=False)
+    recording.ranks[1].add("end", how="raised", error=error)
+    [finding] = diagnose(recording).findings
+    assert (finding.kind, finding.basis, words in finding.headline) == ("device-misplaced", "observed", True)
+
+
+def test_it_takes_one_sentence_to_say_that_nccl_will_not_share_a_gpu():
+    recording = record([[], []], "nccl", finished=False)
+    recording.info.backend, recording.info.devices = "nccl", ["cuda:0", "cuda:0"]
+    recording.ranks[0].add("end", how="raised", error="DistBackendError: NCCL error\nDuplicate GPU detected")
+    [finding] = diagnose(recording).findings
+    assert finding.headline == "NCCL refused to run 2 ranks on 1 GPU"
+
+
+@pytest.mark.parametrize("steps_after", [0, 60])
+def test_a_cycle_is_found_in_the_midst_of_a_long_job_that_repeats_itself(steps_after):
+    def program(rank):
+        ops = ["recv", "send"] if rank else ["send", "recv"]
+        there_and_back = [transfer(op, 1 - rank, members=[0, 1]) for op in ops]
+        step = [reduce_on("a", 5), *there_and_back]
+        odd_step = [
+            reduce_on("a", 5),
+            *(transfer(op, 1 - rank, 9, members=[0, 1]) for op in ("recv", "send")),
+        ]
+        return step * 60 + odd_step + step * steps_after
+
+    assert [(at.rank, at.line) for at in fatal([program(0), program(1)]).locations] == [(0, 9), (1, 9)]
+    assert fatal([program(0)[:180], program(1)[:179]]) is None

@@ -15,7 +15,7 @@ MAY_IMPORT = {
     "records": set(),
     "probes": {"records"},
     "diagnosis": {"records"},
-    "rehearsal": {"probes"},
+    "rehearsal": {"records", "probes"},
     "launching": {"records", "probes", "rehearsal", "diagnosis"},
     "views": {"records", "diagnosis"},
     "experiments": {"records", "diagnosis", "launching", "views"},

@@ -8,8 +8,10 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 import ddpkit
+from ddpkit.probes.internals import CUDA_QUERIES, private
 from ddpkit.rehearsal import unmappable, wants_cuda
 
 SCRIPTS = Path(__file__).parent / "rehearsed"
@@ -118,3 +120,9 @@ def test_the_script_is_told_nccl_and_the_record_says_gloo():
 
     run = ddpkit.check(job, on_cpu=True, init=False, repeats=1).runs[0]
     assert (run.results, run.backend) == (["nccl", "nccl"], "gloo")
+
+
+@pytest.mark.skipif(not torch.version.cuda, reason="only a CUDA build of torch has these")
+@pytest.mark.parametrize("name", CUDA_QUERIES.values())
+def test_torch_still_has_the_private_query(name):
+    assert hasattr(private("bindings"), name)

@@ -51,6 +51,14 @@ def _index_reduce(reduce: str) -> Example:
     return lambda make: make.floats(64).index_reduce(0, make.ints(64, _MANY), make.floats(_MANY), reduce)
 
 
+def _grid_sample(align_corners: bool) -> Example:
+    def example(make: Inputs) -> Tensor:
+        grid = make.floats(4, 96, 96, 2).tanh()
+        return make.gradient(lambda x: F.grid_sample(x, grid, align_corners=align_corners), *_IMAGE)
+
+    return example
+
+
 def _fractional_max_pool(make: Inputs) -> Tensor:
     windows = make.floats(4, 8, 2).sigmoid()  # or the op draws its own
     return make.gradient(lambda x: F.fractional_max_pool2d(x, 5, 20, _random_samples=windows), *_IMAGE)
@@ -83,6 +91,7 @@ EXAMPLES: dict[str, Example] = {
     "adaptive_avg_pool2d": _backward(F.adaptive_avg_pool2d, _IMAGE, 100),
     "adaptive_avg_pool3d": _backward(F.adaptive_avg_pool3d, _VOLUME, 30),
     "adaptive_max_pool2d": _backward(F.adaptive_max_pool2d, _IMAGE, 100),
+    "adaptive_max_pool3d": _backward(F.adaptive_max_pool3d, _VOLUME, 30),
     "avg_pool3d": _backward(F.avg_pool3d, _VOLUME, 5, 2),
     "max_pool3d": _backward(F.max_pool3d, _VOLUME, 5, 1),
     "fractional_max_pool": _fractional_max_pool,
@@ -90,14 +99,16 @@ EXAMPLES: dict[str, Example] = {
     "reflect_1d_3d": _backward(F.pad, _VOLUME, [12] * 6, "reflect"),
     "reflect_2d": _backward(F.pad, _IMAGE, [28] * 4, "reflect"),
     "replicate": _backward(F.pad, _IMAGE, [28] * 4, "replicate"),
-    "grid_sample": lambda make: make.gradient(
-        lambda x: F.grid_sample(x, make.floats(4, 96, 96, 2).tanh(), align_corners=False), *_IMAGE
-    ),
+    "grid_sample": _grid_sample(align_corners=False),
+    "cudnn_grid_sample": _grid_sample(align_corners=True),
     "nll_loss2d": lambda make: F.cross_entropy(make.floats(16, 4, 128, 128), make.ints(4, 16, 128, 128)),
     "ctc": _ctc,
     "index_add": lambda make: make.gradient(lambda x: x.index_select(0, make.ints(64, _MANY)), 64),
     "scatter_add": lambda make: make.gradient(lambda x: x.gather(0, make.ints(64, _MANY)), 64),
     "scatter_sum": _scatter("sum"),
+    "scatter_multiply": lambda make: make.floats(64).scatter(
+        0, make.ints(64, _MANY), 1 + make.floats(_MANY) / 100, reduce="multiply"
+    ),
     "scatter_prod": _scatter("prod"),
     "index_reduce": _index_reduce("mean"),
     "index_reduce_extreme": _index_reduce("amax"),

@@ -5,6 +5,7 @@ import sys
 
 from ..probes.settings import UNDER_COMMAND, VARIABLE
 from .job import RANK_VARIABLES, Job
+from .placement import Placement
 
 STARTUP_FOLDER = os.path.join(os.path.dirname(__file__), "startup")
 LOOPBACK_INTERFACE = "lo0" if sys.platform == "darwin" else "lo"
@@ -17,13 +18,26 @@ NOT_INHERITED = (
     "MPLBACKEND",
     "TORCHELASTIC_USE_AGENT_STORE",
 )
+# NCCL refuses two ranks on one GPU. Release 2.30 has a switch for it. Every release compares host names
+# first, so ranks that name different hosts pass, and then talk through sockets.
+SHARING_HOST = "ddpkit-rank-"
+NCCL_ON_SHARED_GPUS = {
+    "NCCL_MULTI_RANK_GPU_ENABLE": "1",
+    "NCCL_HOSTID": SHARING_HOST,  # each rank adds its number
+    "NCCL_NET": "Socket",
+    "NCCL_NVLS_ENABLE": "0",  # it cannot serve two ranks on one GPU
+    "NCCL_MAX_CTAS": "2",  # few thread blocks, to leave room for the other ranks
+}
 
 
 def job_environment(job: Job) -> dict[str, str]:
     """What all the processes share, and what their nurseries start with."""
     own_rendezvous = ("MASTER_ADDR", "MASTER_PORT") if job.world_size is None else ()
-    environment = {k: v for k, v in os.environ.items() if k not in NOT_INHERITED or k in own_rendezvous}
+    dropped = set(NOT_INHERITED) - set(own_rendezvous)
+    environment = {name: value for name, value in os.environ.items() if name not in dropped}
     environment.update(GLOO_SOCKET_IFNAME=LOOPBACK_INTERFACE, NCCL_SOCKET_IFNAME=LOOPBACK_INTERFACE)
+    if job.info.backend == "nccl" and Placement(tuple(job.info.devices), "nccl").shares_gpus:
+        environment.update(NCCL_ON_SHARED_GPUS)
     if job.threads:
         environment["OMP_NUM_THREADS"] = str(job.threads)
     if job.threads and (job.threads > 1 or "MKL_NUM_THREADS" in environment):
@@ -37,6 +51,8 @@ def rank_environment(shared: dict[str, str], rank: int, world_size: int | None, 
     environment = {**shared, "PYTHONPATH": os.pathsep.join(paths), "PYTHONUNBUFFERED": "1"}
     if world_size is None:
         return environment
+    if environment.get("NCCL_HOSTID") == SHARING_HOST:
+        environment["NCCL_HOSTID"] += str(rank)
     as_torchrun = {
         **dict.fromkeys(("RANK", "LOCAL_RANK", "ROLE_RANK"), rank),
         **dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE"), world_size),

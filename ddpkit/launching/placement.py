@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 from ..records.errors import BadInput
-from ..records.finding import count
 from .job import one_of
 
 
@@ -12,12 +11,15 @@ class Placement:
     devices: tuple[str, ...]
     backend: str
 
+    @property
+    def shares_gpus(self) -> bool:
+        return self.devices[0] != "cpu" and len(set(self.devices)) < len(self.devices)
+
     def __str__(self) -> str:
         if self.devices[0] == "cpu":
             return "Gloo on the CPU"
-        shared = len(set(self.devices)) < len(self.devices)
         backend = "NCCL" if self.backend == "nccl" else "Gloo"
-        return f"{backend} on {'shared GPUs' if shared else 'a GPU each'}"
+        return f"{backend} on {'shared GPUs' if self.shares_gpus else 'a GPU each'}"
 
 
 def place(world_size: int, device: str, backend: str, gpus: int, has_nccl: bool = True) -> Placement:
@@ -29,14 +31,12 @@ def place(world_size: int, device: str, backend: str, gpus: int, has_nccl: bool 
     if backend == "nccl":
         if device == "cpu":
             raise BadInput("backend='nccl' cannot run on device='cpu'; use backend='gloo'")
-        if gpus < world_size:
-            raise BadInput(
-                f"NCCL needs a GPU for each of {count(world_size, 'rank')}, and torch finds {gpus}"
-            )
+        if not gpus:
+            raise BadInput("backend='nccl' needs a GPU, and torch finds none")
         if not has_nccl:
             raise BadInput("backend='nccl' needs a build of torch with NCCL, and this one has none")
     if device == "cpu" or not gpus:
         return Placement(("cpu",) * world_size, "gloo")
-    if backend == "auto":
+    if backend == "auto":  # NCCL on a shared GPU has never run, so it has to be asked for
         backend = "nccl" if gpus >= world_size and has_nccl else "gloo"
     return Placement(tuple(f"cuda:{rank % gpus}" for rank in range(world_size)), backend)

@@ -6,39 +6,47 @@ import threading
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from types import FrameType
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
-from . import groups, keys, loops, models, sites
-from .internals import arguments_of, private, redispatcher, reduce_op_of
+from ..records.calls import Site
+from . import groups, keys, loops, models, routes, sites
+from .internals import arguments_of, place_of, private, redispatcher, reduce_op_of
 from .journal import MOST_DEFINITIONS, journal
 from .lifecycle import summarize
-from .patching import uncompiled
+from .patching import Observation, observe, uncompiled
 
-# c10d op -> its public name, the argument that the user thinks of, and the one whose sizes must agree
+
+class Op(NamedTuple):
+    name: str  # its public one
+    shown: int | None = 0  # the place of the argument that the user thinks of
+    compared: int | None = 0  # and of the one whose sizes must agree
+
+
 OPS = {
-    "allreduce_": ("all_reduce", 0, 0),
-    "allreduce_coalesced_": ("all_reduce_coalesced", 0, 0),
-    "broadcast_": ("broadcast", 0, 0),
-    "reduce_": ("reduce", 0, 0),
-    "allgather_": ("all_gather", 1, 0),
-    "_allgather_base_": ("all_gather_into_tensor", 1, 0),
-    "allgather_coalesced_": ("all_gather_coalesced", 1, 0),
-    "allgather_into_tensor_coalesced_": ("all_gather_into_tensor", 1, 0),
-    "gather_": ("gather", 1, 1),
-    "scatter_": ("scatter", 0, 0),
-    "reduce_scatter_": ("reduce_scatter", 0, 1),
-    "_reduce_scatter_base_": ("reduce_scatter_tensor", 1, 1),
-    "reduce_scatter_tensor_coalesced_": ("reduce_scatter_tensor", 1, 1),
-    "alltoall_": ("all_to_all", 1, 0),
-    "alltoall_base_": ("all_to_all_single", 1, 0),
-    "barrier": ("barrier", None, None),
-    "monitored_barrier_": ("monitored_barrier", None, None),
-    "send": ("send", 0, 0),
-    "recv_": ("recv", 0, 0),
-    "recv_any_source_": ("recv", 0, 0),
+    "allreduce_": Op("all_reduce"),
+    "allreduce_coalesced_": Op("all_reduce_coalesced"),
+    "broadcast_": Op("broadcast"),
+    "reduce_": Op("reduce"),
+    "allgather_": Op("all_gather", shown=1),
+    "_allgather_base_": Op("all_gather_into_tensor", shown=1),
+    "allgather_coalesced_": Op("all_gather_coalesced", shown=1),
+    "allgather_into_tensor_coalesced_": Op("all_gather_into_tensor", shown=1),
+    "gather_": Op("gather", shown=1, compared=1),
+    "scatter_": Op("scatter"),
+    "reduce_scatter_": Op("reduce_scatter", compared=1),
+    "_reduce_scatter_base_": Op("reduce_scatter_tensor", shown=1, compared=1),
+    "reduce_scatter_tensor_coalesced_": Op("reduce_scatter_tensor", shown=1, compared=1),
+    "alltoall_": Op("all_to_all", shown=1),
+    "alltoall_base_": Op("all_to_all_single", shown=1),
+    "barrier": Op("barrier", shown=None, compared=None),
+    "monitored_barrier_": Op("monitored_barrier", shown=None, compared=None),
+    "send": Op("send"),
+    "recv_": Op("recv"),
+    "recv_any_source_": Op("recv"),
 }
 # a library function on the stack -> on whose behalf the call is made
 ORIGINS = {
@@ -53,10 +61,20 @@ ORIGINS = {
 }
 REDUCE_OPS = {op.value: name for name, op in dist.ReduceOp.RedOpType.__members__.items()}
 
+
+@dataclass
+class Pending:
+    """Calls that have been issued, and will be waited for together."""
+
+    places: list[int] = field(default_factory=list)
+    gpu: int | None = None
+
+
 _libraries: list[torch.library.Library] = []  # kernels last as long as their library
-_handles: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+_handles: weakref.WeakKeyDictionary[Any, Pending] = weakref.WeakKeyDictionary()
 _newest_handle: list[Any] = []  # held until the caller has it, so that both get one Python object
-_in_backward: list[int] = []
+_buckets = Pending()  # those that DDP has sent in this backward pass
+_open_batches: dict[str, Pending] = {}  # by group; NCCL gives one handle for a whole batch, at its end
 
 
 @dataclass
@@ -76,6 +94,8 @@ def install() -> None:
     _libraries.append(library)
     for name in OPS:
         library.impl(name, _kernel(name), "BackendSelect", with_keyset=True)
+    observe(*place_of("begin_batch"), _on_begin_batch)
+    observe(*place_of("end_batch"), _on_end_batch)
     wait = dist.Work.wait
 
     @functools.wraps(wait)
@@ -107,8 +127,12 @@ def _kernel(name: str) -> Callable[..., Any]:
             options = repr(args[at_group + 1 + reduces :])
             parts = [journal.name, groups.joined, group.group_name, reduce, options, type(sys.exception())]
             parts.append(models.backward_site if backward else threading.get_ident() == main_thread)
+            router, gpu = routes.router, None
             for tensor in _flat(list(args[:at_group])):
-                parts += tensor.shape, tensor.dtype
+                gpu = router.gpu_of(tensor)
+                parts += tensor.shape, tensor.dtype, gpu
+            batch, side_stream = _open_batches.get(group.group_name), router.on_side_stream(gpu)
+            parts += batch is None, side_stream
             while frame is not None:
                 parts += frame.f_code.co_filename, frame.f_code.co_firstlineno, frame.f_lasti
                 frame = frame.f_back
@@ -116,34 +140,42 @@ def _kernel(name: str) -> Callable[..., Any]:
             if (call := known.get(key)) is None:
                 if len(known) >= MOST_DEFINITIONS:
                     known.clear()
-                call = known[key] = _define(name, args, group, reduce, backward)
+                call = known[key] = _define(name, args, group, reduce, backward, side_stream)
             place = journal.issue(call.line or _line_for_key(call))
         except Exception as failure:
-            journal.skipped(f"a call of {OPS[name][0]} could not be recorded: {failure!r}")
+            journal.skipped(f"a call of {OPS[name].name} could not be recorded: {failure!r}")
             return redispatch(keyset & onward, *args)
         if call.from_reducer:
-            if not _in_backward:
+            if not _buckets.places:
                 private("engine").queue_callback(_end_of_backward)
-            _in_backward.append(place)
+            _buckets.places.append(place)
+            _buckets.gpu = gpu
         result = redispatch(keyset & onward, *args)
-        if call.is_async and not call.from_reducer:
-            _keep_handle(result[-1] if isinstance(result, tuple) else result, place)
+        if batch is not None:
+            batch.places.append(place)
+            batch.gpu = gpu
+        elif call.is_async and not call.from_reducer:
+            boxed = result[-1] if isinstance(result, tuple) else result
+            _keep_handle(dist.Work.unbox(boxed), Pending([place], gpu))
         return result
 
     return kernel
 
 
-def _define(name: str, args: Any, process_group: Any, reduce: int | None, backward: bool) -> Defined:
+def _define(
+    name: str, args: Any, process_group: Any, reduce: int | None, backward: bool, side_stream: bool
+) -> Defined:
     schema = arguments_of(getattr(torch.ops.c10d, name).default)
     given = {argument.name: argument.default_value for argument in schema}
     given.update(zip(list(given), args))
-    _, shown, sized = OPS[name]
-    tensors, compared = ([] if place is None else _flat(args[place]) for place in (shown, sized))
+    op = OPS[name]
+    tensors = [] if op.shown is None else _flat(args[op.shown])
+    compared = [] if op.compared is None else _flat(args[op.compared])
     group = groups.name_of(process_group)
     site, through = sites.walk(sys._getframe(1))
     error = sys.exception()
-    # send() is isend() and a wait, so for both the wait is recorded by itself
-    is_async = given.get("async_op", name != "monitored_barrier_")
+    batched = process_group.group_name in _open_batches
+    is_async = batched or given.get("async_op", name != "monitored_barrier_" and not _is_waited_for_at_once())
     call = {
         "group": group,
         "site": site or (models.backward_site if backward else ()),  # CUDA runs backward on another thread
@@ -154,6 +186,10 @@ def _define(name: str, args: Any, process_group: Any, reduce: int | None, backwa
         **_describe_data(name, tensors, compared, given, groups.members_of(group)),
         **_describe_caller(name, through, backward, not is_async),
     }
+    every_tensor = _flat(list(args[: list(given).index("process_group")]))
+    route = routes.router.describe_call(process_group, call["api"] or op.name, every_tensor)
+    route.update(batched=batched, side_stream=side_stream)
+    call.update({field: value for field, value in route.items() if value})
     from_reducer = backward and name == "allreduce_" and "all_reduce" not in through
     # An object may carry its own key, and a barrier carries nothing.
     mixes_values = call["origin"] == "user" and tensors and "object" not in call["api"]
@@ -162,6 +198,16 @@ def _define(name: str, args: Any, process_group: Any, reduce: int | None, backwa
     if not walks:
         defined.line = b"%d\n" % journal.define_once("call", **call)
     return defined
+
+
+def _is_waited_for_at_once() -> bool:
+    """send() and recv() are isend() and irecv() with a wait, and the dispatcher sees no difference."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        if frame.f_globals is vars(dist.distributed_c10d) and frame.f_code.co_name in ("send", "recv"):
+            return True
+        frame = frame.f_back
+    return False
 
 
 def _line_for_key(call: Defined) -> bytes:
@@ -176,7 +222,9 @@ def _line_for_key(call: Defined) -> bytes:
 
 
 def _flat(value: Any) -> list[torch.Tensor]:
-    return [tensor for part in value for tensor in _flat(part)] if type(value) is list else [value]
+    if type(value) is not list:
+        return [value]
+    return [tensor for part in value for tensor in _flat(part)]
 
 
 def _describe_data(
@@ -186,7 +234,7 @@ def _describe_data(
     given: dict[str, Any],
     members: list[int],
 ) -> dict[str, Any]:
-    call: dict[str, Any] = {"op": OPS[name][0], "shapes": [list(tensor.shape) for tensor in tensors]}
+    call: dict[str, Any] = {"op": OPS[name].name, "shapes": [list(tensor.shape) for tensor in tensors]}
     call["dtype"] = str(tensors[0].dtype).removeprefix("torch.") if tensors else ""
     if name == "alltoall_":
         call.update(sends=[t.numel() for t in tensors], receives=[t.numel() for t in compared])
@@ -202,8 +250,11 @@ def _describe_data(
 
 
 def _shares(tensor: torch.Tensor, rows: list[int], members: int) -> list[int]:
+    """The elements for each member. With no `rows`, the tensor is split evenly."""
+    if not rows:
+        return [tensor.numel() // members] * members
     row = tensor.shape[1:].numel()
-    return [row * count for count in rows] if rows else [tensor.numel() // members] * members
+    return [row * count for count in rows]
 
 
 def _describe_caller(name: str, through: tuple[str, ...], backward: bool, blocking: bool) -> dict[str, Any]:
@@ -212,26 +263,43 @@ def _describe_caller(name: str, through: tuple[str, ...], backward: bool, blocki
     if backward and "reduce" in name:
         origin = "gradients"
     called = [function for function in through if function in dist.distributed_c10d.__all__]
-    api = called[-1] if called and called[-1] != OPS[name][0] else ""
+    api = called[-1] if called and called[-1] != OPS[name].name else ""
     return {"origin": origin, "api": api, "blocking": blocking or origin in ("forward", "setup")}
 
 
-def _keep_handle(boxed: Any, place: int) -> None:
-    work = dist.Work.unbox(boxed)
+def _on_begin_batch(group: Any, *args: Any, **kwargs: Any) -> Observation:
+    yield
+    _open_batches[group.group_name] = Pending()
+
+
+def _on_end_batch(group: Any, *args: Any, **kwargs: Any) -> Observation:
+    batch = _open_batches.pop(group.group_name, Pending())
+    work = yield
+    _keep_handle(work, batch)
+
+
+def _keep_handle(work: Any, pending: Pending) -> None:
     if work is not None:
         _newest_handle[:] = [work]
-        _handles[work] = place
+        _handles[work] = pending
 
 
 def _note_wait(work: Any, timed: bool) -> None:
-    place = _handles.pop(work, None)
+    pending = _handles.pop(work, None)
     _newest_handle.clear()
-    if place is not None and not timed:  # a wait with a timeout of its own ends by itself
-        journal.write("wait", calls=[place], site=sites.here())
+    if pending is not None and not timed:  # a wait with a timeout of its own ends by itself
+        _write_wait(pending, sites.here())
 
 
 @uncompiled
 def _end_of_backward() -> None:
     """DDP waits for its buckets in C++, just after this callback."""
-    journal.write("wait", calls=_in_backward.copy(), site=models.backward_site)
-    _in_backward.clear()
+    _write_wait(_buckets, models.backward_site)
+    _buckets.places = []
+
+
+def _write_wait(pending: Pending, site: Site) -> None:
+    if routes.router.on_side_stream(pending.gpu):
+        journal.write("wait", calls=pending.places, site=site, side_stream=True)
+    else:
+        journal.write("wait", calls=pending.places, site=site)

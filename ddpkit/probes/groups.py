@@ -8,10 +8,12 @@ from typing import Any
 
 import torch.distributed as dist
 
-from . import environment, lifecycle, sites
+from . import environment, lifecycle, routes, sites
 from .internals import place_of
 from .journal import journal
 from .patching import Observation, observe
+
+NOT_GIVEN = -1  # the default of init_process_group's rank and world_size
 
 joined = 0  # group names start over with each init_process_group
 _members: dict[str, list[int]] = {}
@@ -20,6 +22,8 @@ _members: dict[str, list[int]] = {}
 def install() -> None:
     for module in (dist, dist.distributed_c10d, sys.modules["torch.distributed.device_mesh"]):
         observe(module, "init_process_group", _on_init)
+        if hasattr(module, "split_group"):
+            observe(module, "split_group", _on_split)
     for module in (dist, dist.distributed_c10d):
         observe(module, "destroy_process_group", _on_destroy)
     observe(*place_of("create_group"), _on_new_group)
@@ -38,7 +42,9 @@ def members_of(name: str) -> list[int]:
 
 
 def _backend_of(group: Any) -> str:
-    return "nccl" if "nccl" in str(dist.get_backend(group)) else str(dist.get_backend(group))
+    """That of GPU tensors, if it has two. `get_backend` says "undefined" where the script named none."""
+    backends = routes.backends_in(dist.get_backend_config(group))
+    return backends.get("cuda") or next(iter(backends.values()))
 
 
 def _declare(name: str, members: list[int], backend: str) -> None:
@@ -71,27 +77,50 @@ def _claimed_place(args: Any, kwargs: Any) -> tuple[int, int] | None:
     """Rank and world size, from where init_process_group itself looks for them."""
     given = inspect.signature(dist.init_process_group).bind(*args, **kwargs).arguments
     url = dict(urllib.parse.parse_qsl(urllib.parse.urlparse(given.get("init_method") or "").query))
-    place = []
-    for name in ("rank", "world_size"):
-        value = given.get(name, -1)
-        place.append(int(url.get(name, os.environ.get(name.upper(), -1)) if value == -1 else value))
-    return (place[0], place[1]) if 0 <= place[0] < place[1] else None
+
+    def claimed(name: str) -> int:
+        if given.get(name, NOT_GIVEN) != NOT_GIVEN:
+            return int(given[name])
+        return int(url.get(name, os.environ.get(name.upper(), NOT_GIVEN)))
+
+    rank, world_size = claimed("rank"), claimed("world_size")
+    return (rank, world_size) if 0 <= rank < world_size else None
 
 
 def _on_new_group(
-    ranks: Any = None, *args: Any, use_local_synchronization: bool = False, **kwargs: Any
+    ranks: Any = None,
+    timeout: Any = None,
+    backend: Any = None,
+    *args: Any,
+    use_local_synchronization: bool = False,
+    **kwargs: Any,
 ) -> Observation:
     world = list(range(dist.get_world_size()))
     members = world if ranks is None else sorted(ranks)
-    if use_local_synchronization and dist.get_rank() not in members:
+    is_member = dist.get_rank() in members
+    if use_local_synchronization and not is_member:
         return
-    name = f"{joined}/new_group" + (f"{members}" if use_local_synchronization else "")
-    backend = _backend_of(dist.group.WORLD)
+    name, callers = f"{joined}/new_group", world
+    route = routes.router.describe_creation(backend)
+    if use_local_synchronization:
+        name, callers = f"{name}{members}", members
     if name not in _members:
-        _declare(name, members if use_local_synchronization else world, backend)
-    # Gloo connects the members here; NCCL waits for the first call on the group.
-    connects = backend == "gloo" and dist.get_rank() in members
-    _issue_once(op="new_group", group=name, ranks=members, blocking=connects)
+        _declare(name, callers, _backend_of(dist.group.WORLD))
+    # Gloo connects the members here. NCCL waits for the first call on the group, unless it splits.
+    blocking = is_member
+    if "planned" not in route:  # a rehearsal is on Gloo, whatever it plans
+        blocking = route["eager"] or (is_member and route["backend"] == "gloo")
+    _issue_once(op="new_group", group=name, ranks=members, blocking=blocking, **route)
+    yield
+
+
+def _on_split(parent_pg: Any = None, *args: Any, **kwargs: Any) -> Observation:
+    """It waits for every rank of the parent group."""
+    parent = name_of(parent_pg or dist.group.WORLD)
+    name = f"{parent} split"
+    if name not in _members:
+        _declare(name, members_of(parent), _backend_of(parent_pg))
+    _issue_once(op="split_group", group=name)
     yield
 
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 POINT_TO_POINT = ("send", "recv")
+CREATIONS = ("init_process_group", "new_group", "split_group")
 
 
 class Frame(NamedTuple):
@@ -48,3 +49,30 @@ class Call:
     loop: str = ""  # where it stands to the training loop: inner, outer, branch or after
     key: str = ""  # of the dict or set that the caller is walking
     walk: Site = ()  # the line of that loop
+    backend: str = ""  # the one that carried it; empty for its group's
+    planned: str = ""  # in a rehearsal, the one that would carry it on GPUs
+    # Its group was bound to a GPU with device_id=. Then NCCL has one queue for all the group's calls,
+    # and makes a new group by splitting the old one, which takes every rank.
+    eager: bool = False
+    batched: bool = False  # one of several calls that NCCL starts together
+    side_stream: bool = False  # made on another CUDA stream than the default one
+
+    @property
+    def carrier(self) -> str:
+        return self.backend or self.group.backend
+
+    @property
+    def sequence(self) -> str:
+        """Calls pair up within one of these. Each backend of a group keeps its own order."""
+        if self.carrier == self.group.backend or self.op in CREATIONS:
+            return self.group.key
+        return f"{self.group.key}:{self.carrier}"
+
+    @property
+    def is_queued(self) -> bool:
+        """NCCL only queues a call on the GPU, and Python runs on."""
+        return self.carrier == "nccl" and self.op not in CREATIONS
+
+    @property
+    def is_batched(self) -> bool:
+        return self.batched or self.api == "batch_isend_irecv"

@@ -244,6 +244,21 @@ GPU_NONDETERMINISTIC_OP = Kind(
     broken='F.interpolate(x, scale_factor=2, mode="bicubic")',
     mended='ddpkit.ops.interpolate(x, scale_factor=2, mode="bicubic")',
 )
+DEVICE_MISPLACED = Kind(
+    name="device-misplaced",
+    severity="error",
+    question=questions.DEVICES,
+    lesson="",
+    file="gpu.misplaced",
+    explanation="""Ranks share a GPU by accident, or a tensor is on a device that its op or backend refuses.
+        "cuda" means GPU 0 in every rank until the rank calls set_device, NCCL takes no CPU tensors, and most
+        ops need all their tensors on one device. On GPUs this finding explains the error, and a rehearsal
+        predicts it. It is only a note when a rank merely takes memory on another rank's GPU.""",
+    broken="model = DDP(model.cuda())",
+    mended="""
+        torch.cuda.set_device(local_rank)
+        model = DDP(model.cuda())""",
+)
 NOT_CHECKED = Kind(
     name="not-checked",
     severity="note",

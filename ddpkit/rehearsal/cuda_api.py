@@ -62,7 +62,7 @@ def _set_device(device: Any) -> None:
     index = index_of(device)
     if index is None:
         raise ValueError(f"Expected a cuda device, but got: {device}")
-    gpus.current = index
+    gpus.chosen = index
 
 
 class Device:
@@ -76,7 +76,7 @@ class Device:
         _set_device(self.idx)
 
     def __exit__(self, *error: object) -> None:
-        gpus.current = self.prev_idx
+        gpus.chosen = self.prev_idx
 
 
 class DeviceOf(Device):

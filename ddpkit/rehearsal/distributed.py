@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import inspect
 from typing import Any
@@ -11,40 +12,74 @@ import torch.distributed as dist
 from torch.distributed import device_mesh, distributed_c10d
 from torch.nn.parallel import DistributedDataParallel
 
+from ..probes import routes
 from ..probes.internals import private
+from ..probes.patching import Observation, observe
+from . import plans
 from .devices import gpus, index_of, names_gpu
 from .patching import Function, constant, edit_arguments, for_script, replace, replace_private
+from .plans import Plan, plan_of
 
-_asked_for: dict[str, str] = {}  # the backend that the script believes a group to have, by the group's name
 
-
-def _remembering_backend(create: Function) -> Function:
+def _remembering_plan(create: Function) -> Function:
     """`create` is init_process_group or new_group."""
 
     @functools.wraps(create)
     def remembering(*args: Any, **kwargs: Any) -> Any:
-        asked = inspect.signature(create).bind(*args, **kwargs).arguments.get("backend")
+        given = inspect.signature(create).bind(*args, **kwargs).arguments
         is_first = not dist.is_initialized()
-        group = create(*args, **kwargs)
+        inherited = Plan("nccl") if is_first else plan_of()  # with GPUs, torch's default is NCCL alone
+        backend = str(given.get("backend") or inherited.backend).lower()
+        plan = Plan(backend, inherited.is_bound or given.get("device_id") is not None)
+        plans.under_way.append(plan)
+        try:
+            group = create(*args, **kwargs)
+        finally:
+            plans.under_way.pop()
         if is_first:
-            _asked_for.clear()
-            group, asked = dist.group.WORLD, asked or "nccl"
-        if asked and isinstance(group, dist.ProcessGroup):
-            _asked_for[group.group_name] = str(asked).lower()
+            plans.plans.clear()
+        made = dist.group.WORLD if is_first else group
+        if isinstance(made, dist.ProcessGroup):
+            plans.plans[made.group_name] = plan
         return group
 
     return remembering
 
 
 def _as_asked_for(get_backend: Function) -> Function:
-    """A group that names no backend has the default group's."""
-
     def answer(group: Any = None) -> Any:
-        actual = get_backend(group)  # it raises for a group that does not exist
-        names = [known.group_name for known in (group, dist.group.WORLD) if known is not None]
-        return next((_asked_for[name] for name in names if name in _asked_for), actual)
+        get_backend(group)  # it raises for a group that does not exist
+        return plan_of(group).backend
 
     return functools.wraps(get_backend)(for_script(answer, get_backend))
+
+
+def _without_tag(transfer: Function) -> Function:
+    """NCCL ignores tags, and pairs the transfers between two ranks in order. So Gloo must too."""
+
+    def untagged(group: Any, tensors: list[torch.Tensor], peer: int, tag: int) -> Any:
+        is_ignored = tag != 0 and plans.goes_by_nccl(group, tensors[0])
+        return transfer(group, tensors, peer, 0 if is_ignored else tag)
+
+    return untagged
+
+
+def _split_group(
+    parent_pg: Any = None, split_ranks: Any = None, timeout: Any = None, *args: Any, **kwargs: Any
+) -> Any:
+    """Gloo cannot split a group, so each part is made anew."""
+    if not plan_of().is_bound:
+        raise RuntimeError("split_group needs a default group that was given device_id=")
+    parent = parent_pg or dist.group.WORLD
+    members = dist.get_process_group_ranks(parent)
+    mine = dist.GroupMember.NON_GROUP_MEMBER
+    for part in split_ranks:
+        ranks = [members[place] for place in part]
+        is_local = parent is not dist.group.WORLD  # then the ranks outside the parent are not here
+        group = dist.new_group(ranks, timeout, plan_of(parent).backend, use_local_synchronization=is_local)
+        if dist.get_rank() in ranks:
+            mine = group
+    return mine
 
 
 def _use_gloo(arguments: dict[str, Any]) -> None:
@@ -71,8 +106,14 @@ def _drop_devices(arguments: dict[str, Any]) -> None:
 
 
 def _mesh_on_cpu(arguments: dict[str, Any]) -> None:
+    gpus.host_marks_hold = False  # FSDP2 and DTensor move tensors to the mesh's device, which is the CPU here
     if names_gpu(arguments["device_type"]):
         arguments["device_type"] = "cpu"
+
+
+def _on_data_parallel(*args: Any, **kwargs: Any) -> Observation:
+    gpus.host_marks_hold = False  # it would move its inputs, but finds no GPU here
+    yield
 
 
 def _ddp_on_cpu(init: Function) -> Function:
@@ -80,6 +121,9 @@ def _ddp_on_cpu(init: Function) -> Function:
 
     @functools.wraps(init)
     def __init__(self: Any, module: Any, device_ids: Any = None, *args: Any, **kwargs: Any) -> None:
+        group = kwargs.get("process_group") or dist.group.WORLD
+        if plan_of(group).has_nccl:
+            plans.give_to_nccl(group, "DistributedDataParallel", list(module.parameters()))
         without_devices(self, module, device_ids, *args, **kwargs)
         self._rehearsed_gpu = index_of(device_ids[0]) if device_ids else None
 
@@ -94,9 +138,21 @@ def _moving_inputs(pre_forward: Function) -> Function:
         inputs = pre_forward(self, *args, **kwargs)
         if getattr(self, "_rehearsed_gpu", None) is None or torch.compiler.is_compiling():
             return inputs
-        return private("map_leaves")(torch.Tensor, lambda tensor: tensor.to(self._rehearsed_gpu), inputs)
+        return _moved(inputs, self._rehearsed_gpu)
 
     return _pre_forward
+
+
+def _moved(inputs: Any, gpu: int) -> Any:
+    def move(leaf: Any) -> Any:
+        if isinstance(leaf, torch.Tensor):
+            return leaf.to(gpu)
+        moved = copy.copy(leaf)  # DDP also looks into a subclass of dict, which pytree takes for a leaf
+        for key, value in leaf.items():
+            moved[key] = _moved(value, gpu)
+        return moved
+
+    return private("map_leaves")((torch.Tensor, dict), move, inputs)
 
 
 def install() -> None:
@@ -109,12 +165,16 @@ def install() -> None:
     for name, edit in edits.items():
         function = edit_arguments(getattr(dist, name), edit)
         if name in ("init_process_group", "new_group"):
-            function = _remembering_backend(function)
+            function = _remembering_plan(function)
         for module in (dist, distributed_c10d, device_mesh):
             if hasattr(module, name):
                 setattr(module, name, function)
     for module in (dist, distributed_c10d):
-        replace(module, get_backend=_as_asked_for(module.get_backend))
+        replace(module, get_backend=_as_asked_for(module.get_backend), split_group=_split_group)
+    group = dist.ProcessGroup
+    replace(group, send=_without_tag(group.send), recv=_without_tag(group.recv))
+    routes.router = plans.PlannedRouter()
+    observe(torch.nn.DataParallel, "__init__", _on_data_parallel)
     replace(dist, is_nccl_available=for_script(constant(True), constant(False)))
     replace(device_mesh.DeviceMesh, __init__=edit_arguments(device_mesh.DeviceMesh.__init__, _mesh_on_cpu))
     replace(DistributedDataParallel, __init__=_ddp_on_cpu(DistributedDataParallel.__init__))

@@ -28,6 +28,7 @@ class Event:
 
 class Stream:
     cuda_stream = 0
+    is_default = False
 
     def __init__(self, device: Any = None, priority: int = 0, **kwargs: Any) -> None:
         index = index_of(device)
@@ -41,9 +42,13 @@ class Stream:
         return event
 
     def __enter__(self) -> Stream:
+        _in_use.append(self)
         return self
 
-    query, synchronize, __exit__ = constant(True), constant(None), constant(None)
+    def __exit__(self, *error: object) -> None:
+        _in_use.pop()
+
+    query, synchronize = constant(True), constant(None)
     wait_event, wait_stream = constant(None), constant(None)
 
 
@@ -51,7 +56,29 @@ class StreamContext:
     def __init__(self, stream: Stream | None) -> None:
         self.stream = stream
 
-    __enter__, __exit__ = constant(None), constant(None)
+    def __enter__(self) -> None:
+        _in_use.append(self.stream or _in_use[-1])
+
+    def __exit__(self, *error: object) -> None:
+        _in_use.pop()
+
+
+_in_use: list[Stream | None] = [None]  # innermost last; None for the default stream
+
+
+def on_side_stream() -> bool:
+    stream = _in_use[-1]
+    return stream is not None and not stream.is_default
+
+
+def _default_stream(device: Any = None) -> Stream:
+    stream = Stream(device)
+    stream.is_default = True
+    return stream
+
+
+def _set_stream(stream: Stream | None) -> None:
+    _in_use[-1] = stream or _in_use[-1]
 
 
 def install() -> None:
@@ -62,7 +89,7 @@ def install() -> None:
         Event=Event,
         StreamContext=StreamContext,
         stream=lambda stream: StreamContext(stream),
-        current_stream=lambda device=None: Stream(device),
-        default_stream=lambda device=None: Stream(device),
-        set_stream=constant(None),
+        current_stream=lambda device=None: _in_use[-1] or _default_stream(device),
+        default_stream=_default_stream,
+        set_stream=_set_stream,
     )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import threading
 from collections.abc import Iterable
 from numbers import Integral
@@ -12,10 +13,25 @@ import wrapt
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ..probes.internals import default_device, private
-from ..probes.patching import uncompiled
-from . import amp, draws
-from .devices import CPU, DISGUISED, gpu_of, gpus, index_of, mark, names_gpu, storage_of
+from ..probes import internals
+from ..probes.internals import default_device, in_compiled_call, private
+from ..probes.patching import Observation, observe, uncompiled
+from ..probes.routes import HOST
+from . import amp, draws, misplaced
+from .devices import (
+    CPU,
+    Storage,
+    disguise,
+    gpu_behind,
+    gpu_of,
+    gpus,
+    index_of,
+    mark,
+    names_gpu,
+    place_of,
+    place_of_tensor,
+    storage_of,
+)
 from .patching import Function, caller, is_script, replace, replace_private
 
 Args = tuple[Any, ...]
@@ -30,6 +46,8 @@ _WHERE: dict[Any, Function] = {
 }
 _PARSE_TO = private("parse_to")
 _MOVES = ("to", "cuda", "cpu", "type", "type_as")
+_COPY_DATA = ("tensor", "as_tensor", "asarray")
+_LENGTHS_COME_SECOND = ("_pack_padded_sequence", "_pad_packed_sequence")  # and are always on the CPU
 
 
 class OnCpu(TorchFunctionMode):
@@ -44,7 +62,9 @@ class OnCpu(TorchFunctionMode):
             index = gpu_of(storage_of(args[0]))
             if index is not None and is_script(caller()):
                 return _WHERE[func](index)
-            return DISGUISED if index is not None and func == _TENSOR.device.__get__ else func(*args)
+            if index is not None and func == _TENSOR.device.__get__:
+                return disguise(index)
+            return func(*args)
         if func is torch.device or func is _PARSE_TO:
             return _describe(func, args, kwargs)
         if name in _MOVES and args and isinstance(args[0], Tensor):
@@ -65,16 +85,15 @@ def _describe(func: Function, args: Args, kwargs: Kwargs) -> Any:
     if "device" in kwargs:
         kwargs["device"] = spell(kwargs["device"])
     result = func(*args, **kwargs)
-    if any(value is DISGUISED for value in (*args, *kwargs.values())):
-        return DISGUISED if func is torch.device else (DISGUISED, *result[1:])
+    for value in (*args, *kwargs.values()):
+        if gpu_behind(value) is not None:
+            return value if func is torch.device else (value, *result[1:])
     return result
 
 
 def _move(name: str, func: Function, args: Args, kwargs: Kwargs) -> Any:
-    tensor, rest = args[0], args[1:]
-    before = gpu_of(storage_of(tensor))
-    key = next((key for key in ("device", "other", "tensor", "dtype") if kwargs.get(key) is not None), None)
-    target = rest[0] if rest else kwargs.get(key or "")
+    tensor, target = args[0], _target(args, kwargs)
+    before = place_of_tensor(tensor)
 
     if name == "cuda":
         after = index_of("cuda" if target is None else target)
@@ -86,51 +105,113 @@ def _move(name: str, func: Function, args: Args, kwargs: Kwargs) -> Any:
         after = gpus.current if spelt.startswith("torch.cuda.") else None
         result = tensor.type(spelt.replace("torch.cuda.", "torch."))
     else:
-        if isinstance(target, Tensor):
-            after = gpu_of(storage_of(target))
-        elif name == "cpu" or not (target is None or isinstance(target, torch.dtype)):
-            after = index_of(target)
-        else:
+        if name == "cpu":
+            after = HOST if is_script(_asking_frame().f_globals.get("__name__", "")) else None
+        elif isinstance(target, Tensor):
+            after = place_of_tensor(target)
+        elif target is None or isinstance(target, torch.dtype):
             after = before
+        else:
+            after = _place_named(target)
         result = _traced(func, args, kwargs)
 
     if not isinstance(result, Tensor):
         return result
-    if result is tensor and after != before and not torch.nn.parameter.is_lazy(tensor):
+    stays_off_the_gpus = {before, after} <= {None, HOST}
+    if (
+        result is tensor
+        and after != before
+        and not stays_off_the_gpus
+        and not torch.nn.parameter.is_lazy(tensor)
+    ):
         result = tensor.clone()  # as on a GPU, writing to the copy leaves the original alone
-    if after is not None:
+    if result is not tensor or after != HOST:  # a tensor of unknown device stays so when it is copied
         mark(storage_of(result), after)
     return result
 
 
+def _target(args: Args, kwargs: Kwargs) -> Any:
+    """The device, dtype or tensor that a move is to."""
+    if len(args) > 1:
+        return args[1]
+    for name in ("device", "other", "tensor", "dtype"):
+        if kwargs.get(name) is not None:
+            return kwargs[name]
+    return None
+
+
+def _place_named(device: Any) -> int | None:
+    """A CPU device may have been read off a tensor that we took for one, so only a written "cpu" counts."""
+    if isinstance(device, str) and device == "cpu":
+        frame = _asking_frame()
+        is_written = "cpu" in frame.f_code.co_consts and is_script(frame.f_globals.get("__name__", ""))
+        return HOST if is_written and not in_compiled_call() else None
+    return index_of(device)
+
+
+def _asking_frame() -> Any:
+    frame: Any = sys._getframe()
+    while frame.f_globals is globals() or frame.f_code.co_name == "__torch_function__":
+        frame = frame.f_back
+    return frame
+
+
 def _compute(name: str, func: Function, args: Args, kwargs: Kwargs) -> Any:
-    inputs = _storages((*args, *kwargs.values()))
+    tensors = _tensors((*args, *kwargs.values()))
+    inputs = [storage_of(tensor) for tensor in tensors]
     device = kwargs.get("device")
     if device is None and _default_device() is not None and func in private("constructors")():
         device = _default_device()  # its mode lies under ours, and would add the device too late
-    if device is None:
-        index = next((index for index in map(gpu_of, inputs) if index is not None), None)
-    else:
-        index = index_of(device)
-        kwargs["device"] = device if index is None else CPU
+    place = _place_by_inputs(name, func, args, inputs) if device is None else _place_named(device)
     if kwargs.get("pin_memory"):
         kwargs["pin_memory"] = False
-    if index is None:
+    if place is None:
         return func(*args, **kwargs)
 
+    if tensors and any(gpu_of(storage) is not None for storage in inputs):
+        misplaced.look_at(name, tensors)
+    if place == HOST:
+        result = func(*args, **kwargs)
+    else:
+        if device is not None:
+            kwargs["device"] = CPU
+        result = _compute_as_on_a_gpu(name, func, args, kwargs)
+    outputs = _tensors((result,))
+    for output in outputs[:1] if name in _LENGTHS_COME_SECOND else outputs:
+        storage = storage_of(output)
+        # An input that comes back, as from `on_cpu.copy_(on_gpu)`, stays where it was. So does a gradient.
+        is_placed = any(storage is other for other in inputs) or (
+            place == HOST and gpu_of(storage) is not None
+        )
+        if not is_placed:
+            mark(storage, place)
+    return result
+
+
+def _place_by_inputs(name: str, func: Function, args: Args, inputs: list[Storage]) -> int | None:
+    """Where the result of a call that names no device would be."""
+    if name in _COPY_DATA and args and not isinstance(args[0], Tensor):
+        inputs = []  # torch.tensor([loss, count]) is on the CPU, wherever they are
+    elif name.startswith("new"):
+        inputs = inputs[:1]
+    places = [place_of(storage) for storage in inputs]
+    for place in places:
+        if place is not None and place != HOST:
+            return place
+    if None in places or (not places and func not in private("constructors")()):
+        return None
+    return None if in_compiled_call() else HOST  # the compiler drops moves, so there we cannot tell
+
+
+def _compute_as_on_a_gpu(name: str, func: Function, args: Args, kwargs: Kwargs) -> Any:
     if name in amp.FULL_PRECISION:
         args = amp.widen(args, kwargs)
     if name in draws.DRAWING:
         with draws.FromCudaGenerator():
-            result = func(*args, **kwargs)
-    else:
-        result = func(*args, **kwargs)
-    if device is not None and name in ("as_tensor", "asarray") and gpu_of(storage_of(result)) is None:
-        result = result.clone()  # it may share memory with a CPU tensor or an array
-    for storage in _storages((result,)):
-        # An input that comes back, as from `on_cpu.copy_(on_gpu)`, stays where it was.
-        if not any(storage is other for other in inputs):
-            mark(storage, index)
+            return func(*args, **kwargs)
+    result = func(*args, **kwargs)
+    if "device" in kwargs and name in ("as_tensor", "asarray") and gpu_of(storage_of(result)) is None:
+        return result.clone()  # it may share memory with a CPU tensor or an array
     return result
 
 
@@ -145,14 +226,22 @@ def _traced(func: Function, args: Args, kwargs: Kwargs) -> Any:
     return func(*args, **kwargs)
 
 
-def _storages(values: Iterable[object]) -> list[torch.UntypedStorage | None]:
+def _tensors(values: Iterable[object]) -> list[Tensor]:
     found = []
     for value in values:
         if isinstance(value, Tensor):
-            found.append(storage_of(value))
+            found.append(value)
         elif isinstance(value, list | tuple) and value and isinstance(value[0], Tensor | list | tuple):
-            found += _storages(value)
+            found += _tensors(value)
     return found
+
+
+def _on_data_from_the_host(*args: Any, **kwargs: Any) -> Observation:
+    """No mode sees `from_numpy`, nor a batch that a loader's worker has made."""
+    data = yield
+    for tensor in _tensors(data.values() if isinstance(data, dict) else [data]):
+        if place_of_tensor(tensor) is None:
+            mark(storage_of(tensor), HOST)
 
 
 def _default_device() -> torch.device | None:
@@ -193,6 +282,8 @@ def install() -> None:
     if torch.__version__ < "2.13":
         wrapt.register_post_import_hook(_show_us_constructors, "torch._dynamo")
     torch.serialization.register_package(9, lambda storage: None, _load)
+    observe(torch, "from_numpy", _on_data_from_the_host)
+    observe(*internals.place_of("next_batch"), _on_data_from_the_host)
     replace(torch.UntypedStorage, cuda=_storage_to_gpu)
     # A mode belongs to one thread, and is off inside the calls that it handles. `backward()` is such
     # a call, and runs the user's hooks, custom functions and checkpointed blocks.

@@ -107,7 +107,7 @@ def _place_calls(lanes: list[Lane], pairing: Pairing) -> None:
 def _meetings(rank: int, pairing: Pairing) -> list[Any]:
     """A receive from any source meets no send in particular: timing decides that."""
     return [
-        (lane_of(rank, call) if call.op in POINT_TO_POINT else call.group.key, position)
+        (lane_of(rank, call) if call.op in POINT_TO_POINT else call.sequence, position)
         for call, position in zip(pairing.ranks[rank].calls, pairing.position[rank])
     ]
 

@@ -4,6 +4,8 @@ from typing import Any
 
 import torch
 
+from ...api.run import recording_of
+from ...diagnosis.hangs.mismatch import predict_for_nccl
 from .judging import Grade, NotYet, close, launch
 
 
@@ -39,8 +41,11 @@ def _go_round(rank: int, world_size: int, attempt: Any, parcels: list[float]) ->
 
 def pass_right(attempt: Any, options: dict[str, Any]) -> Grade:
     parcels = [float(17 + 25 * rank**2) for rank in range(options["world_size"])]
-    received = launch(_go_round, {**options, "device": "cpu"}, attempt, parcels).results
+    run = launch(_go_round, {**options, "device": "cpu"}, attempt, parcels)
+    received = run.results
     rows = [(f"rank {rank} receives", value, parcels[rank - 1]) for rank, value in enumerate(received)]
     if not all(close(value, target) for _, value, target in rows):
         raise NotYet("nothing hangs, but not every rank returns its left neighbour's parcel", rows)
+    if hang := predict_for_nccl(recording_of(run).ranks, every_call=True):
+        raise NotYet("it gets through on Gloo, but would hang on NCCL", rows, [hang])
     return Grade(True, "every parcel moved one place to the right", rows)

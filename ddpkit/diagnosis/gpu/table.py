@@ -11,6 +11,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+FEW_LOOKUPS = 3072  # up to here, an embedding's backward pass has an ordered kernel
+FEW_LOOKUPS_A_ROW = 40  # an estimate of where it turns to atomics
+# In a compiled graph's code, a tensor index is a name. Slices and the graph's own inputs need no gradient.
+SLICE = re.compile(r"slice\([^()]*\)|\bNone\b|\bEllipsis\b")
+INDEXED_BY_A_NAME = re.compile(r"= (?:(?!l_)|(?=\w*parameters))\w+\[[^\]]*[A-Za-z_]")
+
 
 @dataclass(frozen=True)
 class Row:
@@ -19,7 +25,7 @@ class Row:
     key: str
     name: str
     ops: tuple[str, ...]
-    with_flag: Literal["deterministic", "raises"]
+    with_flag: Literal["deterministic", "raises", "varies"]
     varies: bool = True
     cudnn: bool = False
     strict_only: bool = False
@@ -39,6 +45,16 @@ def lookup(op: str, arguments: Mapping[str, Any], torch_version: str) -> Row | N
         if applies and not (row.unless and _EXCUSES[row.unless](arguments)):
             return row
     return None
+
+
+def in_compiled_code(code: str) -> list[str]:
+    """The ops in a graph whose backward pass the compiler does with atomics, unless the flag is set."""
+    found = []
+    if re.search(r"torch\.(nn\.functional\.)?embedding\(", code):
+        found.append("nn.Embedding")
+    if INDEXED_BY_A_NAME.search(SLICE.sub("", code)):
+        found.append("x[index]")
+    return found
 
 
 @functools.cache
@@ -96,7 +112,13 @@ def _scans_rows(arguments: Mapping[str, Any]) -> bool:
 def _few_repeats(arguments: Mapping[str, Any]) -> bool:
     # Nearly every embedding is innocent, so this one is excused when its shape is unknown.
     count = math.prod(arguments.get("indices.shape", ()))
-    return bool(count <= max(3072, 40 * arguments.get("num_weights", 0)))
+    return bool(count <= max(FEW_LOOKUPS, FEW_LOOKUPS_A_ROW * arguments.get("num_weights", 0)))
+
+
+def _not_for_cudnn(arguments: Mapping[str, Any]) -> bool:
+    # cuDNN's own op has none of these arguments. Mode 0 is bilinear, and padding 0 is zeros.
+    is_plain = arguments.get("interpolation_mode", 0) == 0 and arguments.get("padding_mode", 0) == 0
+    return not (is_plain and arguments.get("align_corners", True))
 
 
 _EXCUSES: dict[str, Callable[[Mapping[str, Any]], bool]] = {
@@ -104,4 +126,5 @@ _EXCUSES: dict[str, Callable[[Mapping[str, Any]], bool]] = {
     "a single index": _single_index,
     "scans many rows": _scans_rows,
     "few repeats": _few_repeats,
+    "not for cuDNN": _not_for_cudnn,
 }

@@ -2,14 +2,15 @@
 
 from typing import Any
 
-from ...records.events import Op
+from ...records.events import Backward, Event, Graph, Op
 from ...records.finding import Finding, count, few
 from ...records.kinds import GPU_NONDETERMINISTIC_OP
 from ...records.outcomes import Outcome, Passed, Skipped
 from ...records.process import Process
 from ..observed import Observed
-from .table import Row, lookup
+from .table import Row, in_compiled_code, lookup
 
+SET_THE_FLAG = "call torch.use_deterministic_algorithms(True) in every rank"
 HOW_IT_IS_KNOWN = (
     "a prediction from the ops that this job ran and its flags; it was not measured, "
     "and the op repeats if no two additions meet"
@@ -24,6 +25,9 @@ def detect(run: Observed) -> Outcome:
         for op in process.all(Op):
             for headline, advice in _risks_of(op, version):
                 _add(by_risk.setdefault((headline, advice), _prediction(headline, advice)), process, op)
+        for graph in process.all(Graph):
+            for headline, advice in _compiled_risks_of(graph, process):
+                _add(by_risk.setdefault((headline, advice), _prediction(headline, advice)), process, graph)
     notes = list(by_risk.values())
     if recording.environment.get("gpu") and not recording.info.rehearsal:
         return Passed("", notes)  # the repeats themselves answer this
@@ -45,6 +49,15 @@ def _risks_of(op: Op, version: str) -> list[tuple[str, str]]:
     return risks
 
 
+def _compiled_risks_of(graph: Graph, process: Process) -> list[tuple[str, str]]:
+    if not process.all(Backward) or process.flags.get("deterministic_algorithms"):
+        return []
+    fate = "will vary unless deterministic algorithms are on"
+    return [
+        (f"on CUDA, compiled {name} backward {fate}", SET_THE_FLAG) for name in in_compiled_code(graph.code)
+    ]
+
+
 def _fate(row: Row, flags: dict[str, Any]) -> str:
     is_on = flags["deterministic_algorithms"]
     is_strict = is_on and not flags["deterministic_warn_only"]
@@ -52,7 +65,7 @@ def _fate(row: Row, flags: dict[str, Any]) -> str:
         return "will raise, as it has no deterministic version"
     if not row.varies:
         return ""
-    if row.with_flag == "raises":
+    if row.with_flag != "deterministic":
         return "will vary, and has no deterministic version"
     is_covered = is_strict if row.strict_only else is_on
     if is_covered or (row.cudnn and flags["cudnn.deterministic"]):
@@ -61,8 +74,8 @@ def _fate(row: Row, flags: dict[str, Any]) -> str:
 
 
 def _advice(row: Row) -> str:
-    if row.with_flag != "raises":
-        return "call torch.use_deterministic_algorithms(True) in every rank"
+    if row.with_flag == "deterministic":
+        return SET_THE_FLAG
     return f"use {row.replacement} instead" if row.replacement else "run this op on the CPU, or replace it"
 
 
@@ -72,7 +85,7 @@ def _prediction(headline: str, advice: str) -> Finding:
     )
 
 
-def _add(finding: Finding, process: Process, op: Op) -> None:
+def _add(finding: Finding, process: Process, op: Event) -> None:
     if process.rank is not None and process.rank not in finding.ranks:
         finding.ranks.append(process.rank)
     finding.locations = few(finding.locations + process.locate(op.site))

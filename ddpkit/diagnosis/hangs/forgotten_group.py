@@ -23,6 +23,8 @@ def find(ranks: Ranks, calls: dict[int, Call]) -> Parting | None:
     for who in callers.values():
         call = calls[who[0]]
         made = [other for other in dict.fromkeys(ranks[who[0]].calls) if other.op == "new_group"]
+        if not made:
+            continue
         meant = _group_of_partners(who, call, ranks) or tuple(who)
         creation = next((other for other in made if other.ranks == meant), None)
         if creation and len(meant) < len(call.group.members) and not _is_own_group(meant, ranks):

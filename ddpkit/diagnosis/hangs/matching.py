@@ -1,129 +1,194 @@
-"""Pairing the ranks' calls: the n-th collective on a group goes with the n-th of every other member.
+"""Which calls of different ranks belong together, and whether they fit.
 
-This looks only at the calls issued, never at where ranks block, so it holds for NCCL and Gloo alike.
+A collective has no name. The n-th one that a rank makes on a group goes with the n-th of every other member:
+
+    position    0            1            2
+    rank 0      all_reduce   broadcast    barrier
+    rank 1      all_reduce   barrier
+
+Position 0 fits. Position 1 is a clash, and is the fault, wherever the ranks get stuck later on.
+
+Sends and receives pair up in the same way, within a lane from one rank to another. Gloo has a lane for each
+tag. NCCL ignores tags. A group that holds both backends has a separate order for each.
+
+This looks only at the calls issued. Where the ranks block is the subject of waiting.py.
 """
 
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 from ...records.calls import POINT_TO_POINT, Call, Group
 from ...records.recording import Ranks
 
-Lane = tuple[str, int | None, int | None, int]  # group, sender (None for any), receiver, tag
+
+class Lane(NamedTuple):
+    sequence: str
+    sender: int | None  # None for any
+    receiver: int | None
+    tag: int
 
 
 @dataclass
 class Fault:
     """Proof that a job is wrong. `calls` holds the place of each involved rank's call."""
 
-    kind: str  # clash, absence or cycle
+    kind: Literal["clash", "absence", "cycle"]
     calls: dict[int, int]
     absent: tuple[int, ...] = ()
     position: int | None = None  # how many collectives on the group came before
+    loop: tuple[int, ...] = ()  # each of these ranks waits for the next, and the last for the first
+
+    @property
+    def earliest(self) -> int:
+        return min(self.calls.values())
 
 
 class Pairing:
+    """A call's place counts all calls of its rank. Its position counts those in its sequence or lane."""
+
     def __init__(self, ranks: Ranks) -> None:
         self.ranks = ranks
-        self.groups: dict[str, Group] = {}
-        self.places: dict[str, dict[int, list[int]]] = defaultdict(dict)  # group -> rank -> its calls there
+        self.groups: dict[str, Group] = {}  # by sequence
+        self.places: dict[str, dict[int, list[int]]] = defaultdict(dict)  # by sequence, then by rank
         self.sends: dict[Lane, list[int]] = defaultdict(list)
         self.receives: dict[Lane, list[int]] = defaultdict(list)
-        self.position: dict[int, list[int]] = {}  # rank -> for each call, how many came before in its lane
+        self.position: dict[int, list[int]] = {}  # by rank, then by place
+        self.distinct: dict[int, list[Call]] = {}  # by rank; a long job repeats a few calls
         for rank in ranks:
             self._sort_calls(rank)
 
     def _sort_calls(self, rank: int) -> None:
-        lanes: dict[Call, list[int]] = {}
+        calls = self.ranks[rank].calls
+        self.distinct[rank] = list(dict.fromkeys(calls))
+        lists = {call: self._list_for(rank, call) for call in self.distinct[rank]}
         self.position[rank] = positions = []
-        for place, call in enumerate(self.ranks[rank].calls):
-            lane = lanes.get(call)
-            if lane is None:
-                lane = lanes[call] = self._lane_list(rank, call)
-            positions.append(len(lane))
-            lane.append(place)
+        for place, call in enumerate(calls):
+            earlier = lists[call]
+            positions.append(len(earlier))
+            earlier.append(place)
 
-    def _lane_list(self, rank: int, call: Call) -> list[int]:
-        if call.op in POINT_TO_POINT:
-            return (self.sends if call.op == "send" else self.receives)[lane_of(rank, call)]
-        self.groups[call.group.key] = call.group
-        return self.places[call.group.key].setdefault(rank, [])
+    def _list_for(self, rank: int, call: Call) -> list[int]:
+        if call.op == "send":
+            return self.sends[lane_of(rank, call)]
+        if call.op == "recv":
+            return self.receives[lane_of(rank, call)]
+        self.groups[call.sequence] = call.group
+        return self.places[call.sequence].setdefault(rank, [])
 
     def call(self, rank: int, place: int) -> Call:
         return self.ranks[rank].calls[place]
 
-    def at_position(self, group: str, position: int) -> dict[int, int]:
+    def counterpart(self, rank: int, place: int, other: int) -> int | None:
+        """The place of the call of `other` that goes with this one; None if it has not made it."""
+        call, position = self.call(rank, place), self.position[rank][place]
+        if call.op == "send":
+            theirs = self.receives.get(lane_of(rank, call), [])
+        elif call.op == "recv":
+            theirs = self.sends.get(lane_of(rank, call), [])
+        else:
+            theirs = self.places[call.sequence].get(other, [])
+        return theirs[position] if position < len(theirs) else None
+
+    def at_position(self, sequence: str, position: int) -> dict[int, int]:
         """The place of each rank's call at a position, for the ranks that got that far."""
-        return {
-            rank: places[position] for rank, places in self.places[group].items() if position < len(places)
-        }
+        by_rank = self.places[sequence]
+        return {rank: places[position] for rank, places in by_rank.items() if position < len(places)}
 
     def calls_in_step(self) -> int:
         """How many calls, from the first, are collectives that all their members make at the same place."""
         limits = [len(process.calls) for process in self.ranks.values()]
-        limits += [places[0] for lanes in (self.sends, self.receives) for places in lanes.values() if places]
-        for key, places in self.places.items():
-            members = self.groups[key].members
-            first = places.get(members[0], [])
-            for other in (places.get(member, []) for member in members):
+        for places in (*self.sends.values(), *self.receives.values()):
+            limits += places[:1]
+        for sequence, by_rank in self.places.items():
+            first, *others = (by_rank.get(member, []) for member in self.groups[sequence].members)
+            for other in others:
                 if other != first:
                     limits.append(min(set(other).symmetric_difference(first)))
         return min(limits, default=0)
 
+    def is_even(self) -> bool:
+        """Whether every call has its partners."""
+        for sequence, by_rank in self.places.items():
+            if len({len(by_rank.get(member, ())) for member in self.groups[sequence].members}) > 1:
+                return False
+        lanes = self.sends.keys() | self.receives.keys()
+        return all(len(self.sends.get(lane, ())) == len(self.receives.get(lane, ())) for lane in lanes)
+
     def takes_any_source(self, lane: Lane) -> bool:
         """Then which send goes with which receive is decided by timing."""
-        return bool(self.receives.get((lane[0], None, lane[2], lane[3])))
+        return bool(self.receives.get(lane._replace(sender=None)))
 
     def first_clash(self) -> Fault | None:
         """The earliest calls that were paired and do not fit together."""
-        clashes = [*filter(None, map(self._clash_on, self.places)), *self._transfer_clashes()]
-        return min(clashes, key=lambda clash: min(clash.calls.values()), default=None)
+        clashes = [*filter(None, map(self._clash_in, self.places)), *self._transfer_clashes()]
+        return min(clashes, key=lambda clash: clash.earliest, default=None)
 
-    def _clash_on(self, group: str) -> Fault | None:
-        numbers: dict[Any, int] = {}
+    def _clash_in(self, sequence: str) -> Fault | None:
+        # Give each signature a number, so that a rank's calls become a row of numbers that compares fast.
+        numbers: dict[tuple[Any, ...], int] = {}
+        exchanges = set()
         rows = []
-        for rank, places in self.places[group].items():
+        for rank, places in self.places[sequence].items():
             calls = self.ranks[rank].calls
-            number = {call: numbers.setdefault(signature(call), len(numbers)) for call in set(calls)}
-            rows.append([number[calls[place]] for place in places])
+            number_of = {}
+            for call in self.distinct[rank]:
+                number_of[call] = numbers.setdefault(signature(call), len(numbers))
+                if call.op.startswith("all_to_all"):
+                    exchanges.add(number_of[call])
+            rows.append([number_of[calls[place]] for place in places])
+
         longest = max(rows, key=len)
-        suspects = [
-            next(position for position, number in enumerate(row) if number != longest[position])
-            for row in rows
-            if row != longest[: len(row)]
-        ]
-        exchanges = {number for kind, number in numbers.items() if kind[0].startswith("all_to_all")}
+        suspects = [_first_difference(row, longest) for row in rows if row != longest[: len(row)]]
         if exchanges:
-            suspects += [p for p, n in enumerate(longest) if n in exchanges and self._splits_differ(group, p)]
+            for position, number in enumerate(longest):
+                if number in exchanges and self._splits_differ(sequence, position):
+                    suspects.append(position)
         if not suspects:
             return None
-        return Fault("clash", self.at_position(group, min(suspects)), position=min(suspects))
+        return Fault("clash", self.at_position(sequence, min(suspects)), position=min(suspects))
 
-    def _splits_differ(self, group: str, position: int) -> bool:
-        order = {rank: index for index, rank in enumerate(self.groups[group].members)}
-        calls = {order[rank]: self.call(rank, at) for rank, at in self.at_position(group, position).items()}
-        whole = {i: call for i, call in calls.items() if len(call.sends) == len(call.receives) == len(order)}
-        return any(a.sends[j] != b.receives[i] for i, a in whole.items() for j, b in whole.items())
+    def _splits_differ(self, sequence: str, position: int) -> bool:
+        """In an all-to-all, what member i sends to member j must be what j expects from i."""
+        members, places = self.groups[sequence].members, self.at_position(sequence, position)
+        calls = {}
+        for index, rank in enumerate(members):
+            call = self.call(rank, places[rank]) if rank in places else None
+            if call and len(call.sends) == len(call.receives) == len(members):
+                calls[index] = call
+        return any(calls[i].sends[j] != calls[j].receives[i] for i in calls for j in calls)
 
     def _transfer_clashes(self) -> Iterator[Fault]:
-        for lane, sent in self.sends.items():
-            _, sender, receiver, _ = lane
-            if sender is None or receiver is None or self.takes_any_source(lane):
+        for lane, sends in self.sends.items():
+            if lane.sender is None or lane.receiver is None or self.takes_any_source(lane):
                 continue
-            for send, receive in zip(sent, self.receives.get(lane, ())):
-                a, b = self.call(sender, send), self.call(receiver, receive)
-                if (a.dtype, a.sizes) != (b.dtype, b.sizes):
-                    yield Fault("clash", {sender: send, receiver: receive})
+            if lane not in self.receives:
+                continue
+            of_sender, of_receiver = self.ranks[lane.sender].calls, self.ranks[lane.receiver].calls
+            for send, receive in zip(sends, self.receives[lane]):
+                sent, expected = of_sender[send], of_receiver[receive]
+                if sent.dtype != expected.dtype or sent.sizes != expected.sizes:
+                    yield Fault("clash", {lane.sender: send, lane.receiver: receive})
                     break
 
 
+def _first_difference(row: list[int], other: list[int]) -> int:
+    return next(position for position, number in enumerate(row) if number != other[position])
+
+
 def lane_of(rank: int, call: Call) -> Lane:
-    sender, receiver = (rank, call.peer) if call.op == "send" else (call.peer, rank)
-    return call.group.key, sender, receiver, call.tag
+    tag = 0 if call.is_queued else call.tag
+    if call.op == "send":
+        return Lane(call.sequence, rank, call.peer, tag)
+    return Lane(call.sequence, call.peer, rank, tag)
 
 
 def signature(call: Call) -> tuple[Any, ...]:
     """What must be equal in paired collectives. Groups of one involve nobody else, so any two pair up."""
-    return call.op, call.dtype, call.sizes, call.root, call.reduce, call.ranks if len(call.ranks) > 1 else ()
+    members = call.ranks if len(call.ranks) > 1 else ()
+    return call.op, call.dtype, call.sizes, call.root, call.reduce, members
+
+
+def is_transfer(call: Call) -> bool:
+    return call.op in POINT_TO_POINT

@@ -7,13 +7,15 @@ from ...records.events import End, Leave
 from ...records.finding import Finding, count, few, name_ranks
 from ...records.kinds import COLLECTIVE_MISMATCH
 from ...records.outcomes import Failed, Outcome, Passed, Skipped
+from ...records.recording import Ranks
 from ..observed import Observed
 from ..passes import where
-from . import forgotten_group, key_order, parting
-from .matching import Fault, signature
+from . import forgotten_group, key_order, on_nccl, parting
+from .matching import Fault, is_transfer, signature
 from .waiting import Waiting
 
 MOST_STATES = 3
+LONGEST_LOOP_SHOWN = 6
 DOING = {
     "gradients": "averaging gradients in backward()",
     "forward": "syncing in the DDP wrapper's forward",
@@ -49,18 +51,20 @@ def doing(call: Call) -> str:
 
 
 def call_name(call: Call) -> str:
-    if call.op in POINT_TO_POINT:
-        peer = "any rank" if call.peer is None else f"rank {call.peer}"
-        return f"{call.op} {'to' if call.op == 'send' else 'from'} {peer}" + f" (tag {call.tag})" * bool(
-            call.tag
-        )
-    return call.api or call.op
+    if not is_transfer(call):
+        return call.api or call.op
+    direction = "to" if call.op == "send" else "from"
+    peer = "any rank" if call.peer is None else f"rank {call.peer}"
+    tag = f" (tag {call.tag})" if call.tag else ""
+    return f"{call.op} {direction} {peer}{tag}"
 
 
 def detect(run: Observed) -> Outcome:
     recording, fatal = run.recording, run.standing.fatal
     found = [fatal] if fatal and COLLECTIVE_MISMATCH.includes(fatal) else []
     found += filter(None, map(key_order.find, recording.rounds))
+    if recording.info.rehearsal and not fatal:
+        found += filter(None, map(predict_for_nccl, recording.rounds))
     if found:
         return Failed(found)
     if recording.world_size < 2:
@@ -68,15 +72,33 @@ def detect(run: Observed) -> Outcome:
     return Passed(count(max((len(process.calls) for process in recording.ranks.values()), default=0), "call"))
 
 
+def predict_for_nccl(ranks: Ranks, every_call: bool = False) -> Finding | None:
+    """A hang that these ranks would meet under NCCL, though Gloo let them through."""
+    predicted = on_nccl.predict(ranks, every_call)
+    if predicted is None:
+        return None
+    finding = describe(*predicted)
+    finding.headline = f"under NCCL, {finding.headline}"
+    finding.basis = "predicted"
+    finding.notes.append(
+        "Gloo ran these calls; the hang is worked out from the order in which NCCL runs them"
+    )
+    return finding
+
+
 def describe(waiting: Waiting, fault: Fault) -> Finding:
     ranks = waiting.ranks
     calls = {rank: ranks[rank].calls[place] for rank, place in fault.calls.items()}
     first = min(calls)
     finding = COLLECTIVE_MISMATCH.finding("", ranks=sorted({*calls, *fault.absent}))
-    finding.step = ranks[first].step_of(fault.calls[first]) if any(p.steps for p in ranks.values()) else None
-    {"clash": _word_clash, "absence": _word_absence, "cycle": _word_cycle}[fault.kind](
-        finding, calls, fault, waiting
-    )
+    if any(process.steps for process in ranks.values()):
+        finding.step = ranks[first].step_of(fault.calls[first])
+    if fault.kind == "clash":
+        _word_clash(finding, calls)
+    elif fault.kind == "absence":
+        _word_absence(finding, calls, fault, waiting)
+    else:
+        _word_cycle(finding, calls, fault)
 
     sites = {rank: call.site for rank, call in calls.items()}
     for rank in filter(ranks.__contains__, fault.absent):
@@ -129,22 +151,22 @@ def _grouped(states: dict[int, str]) -> list[tuple[str, list[int]]]:
 
 def _sentence(states: dict[int, str], joiner: str) -> str:
     groups = _grouped(states)
-    parts = [
-        f"{name_ranks(who)} {_plural(state) if len(who) > 1 else state}"
-        for state, who in groups[:MOST_STATES]
-    ]
-    more = sum(len(who) for _, who in groups[MOST_STATES:])
-    return (joiner if len(parts) == 2 else "; ").join(parts) + (
-        f"; and {count(more, 'more rank')}" if more else ""
-    )
+    parts = [_clause(who, state) for state, who in groups[:MOST_STATES]]
+    sentence = (joiner if len(parts) == 2 else "; ").join(parts)
+    if more := sum(len(who) for _, who in groups[MOST_STATES:]):
+        sentence += f"; and {count(more, 'more rank')}"
+    return sentence
 
 
-def _plural(state: str) -> str:
+def _clause(who: list[int], state: str) -> str:
+    """The verb agrees: rank 0 waits, and ranks 1, 2 wait."""
     verb, _, rest = state.partition(" ")
-    return {"is": "are", "has": "have", "was": "were", "waits": "wait"}.get(verb, verb) + " " + rest
+    if len(who) > 1:
+        verb = {"is": "are", "has": "have", "was": "were", "waits": "wait"}.get(verb, verb)
+    return f"{name_ranks(who)} {verb} {rest}"
 
 
-def _word_clash(finding: Finding, calls: dict[int, Call], fault: Fault, waiting: Waiting) -> None:
+def _word_clash(finding: Finding, calls: dict[int, Call]) -> None:
     kinds = {("transfer" if call.op in POINT_TO_POINT else call.op, call.origin) for call in calls.values()}
     if len(kinds) > 1:
         finding.headline = _sentence({rank: _activity(call) for rank, call in calls.items()}, " while ")
@@ -156,13 +178,13 @@ def _word_clash(finding: Finding, calls: dict[int, Call], fault: Fault, waiting:
     subject = "send and recv" if call.op in POINT_TO_POINT else call.api or call.op
     values = _sentence({rank: f"has {show(call)}" for rank, call in calls.items()}, ", ")
     finding.headline = f"the ranks call {subject} with different {noun}: {values}"
+    lines_differ = len({call.site[:1] for call in calls.values()}) > 1
     if call.origin != "user":
         finding.headline = f"the ranks are {doing(call)} with different {noun}: {values}"
         finding.help = "build the same model on every rank, and use the same parts of it"
-    elif len({call.site[:1] for call in calls.values()}) > 1 and call.op not in (
-        *POINT_TO_POINT,
-        "new_group",
-    ):
+    elif is_transfer(call) and "nccl" in (call.carrier, call.planned):
+        finding.help = "NCCL ignores tags: receive in the order of sending, with the same size and dtype"
+    elif lines_differ and not is_transfer(call) and call.op != "new_group":
         finding.help = (
             "if these lines are not meant to pair up, one of them runs on some ranks only; if so, "
             f"{finding.help}"
@@ -208,25 +230,28 @@ def _departure(waiting: Waiting, rank: int) -> str:
     return ("exited" if process.end and process.end.how == "exited" else "finished") + after
 
 
-def _word_cycle(finding: Finding, calls: dict[int, Call], fault: Fault, waiting: Waiting) -> None:
-    def state(call: Call) -> str:
-        several = len({other.group.key for other in calls.values() if other.op == call.op}) > 1
-        named = f" on group {call.group.name.partition('/')[2]} ({name_ranks(call.group.members)})"
-        return _activity(call) + named * (several and call.op != "init_process_group")
-
+def _word_cycle(finding: Finding, calls: dict[int, Call], fault: Fault) -> None:
     ops = {call.op for call in calls.values()}
-    ring = len(ops) == 1 and ops <= set(POINT_TO_POINT)
-    states = {rank: f"waits in {call.op}" if ring else state(call) for rank, call in calls.items()}
+    is_ring = len(ops) == 1 and ops <= set(POINT_TO_POINT)
+    groups_of = {op: {call.group.key for call in calls.values() if call.op == op} for op in ops}
+    states = {}
+    for rank, call in calls.items():
+        states[rank] = f"waits in {call.op}" if is_ring else _activity(call)
+        if not is_ring and len(groups_of[call.op]) > 1 and call.op != "init_process_group":
+            states[rank] += (
+                f" on group {call.group.name.partition('/')[2]} ({name_ranks(call.group.members)})"
+            )
     finding.headline = "the ranks wait for each other: " + _sentence(states, " while ")
-    path = [min(calls)]
-    while path.count(path[-1]) == 1:
-        path.append(next(other for other in waiting.waits[path[-1]].needs if other in calls))
-    loop = [f"rank {rank}" for rank in path[path.index(path[-1]) :]]
-    shown = loop if len(loop) <= 6 else [*loop[:3], "...", *loop[-2:]]
-    finding.notes.append(f"{shown[0]} waits for " + ", which waits for ".join(shown[1:]))
-    if ring:
+
+    loop = [f"rank {rank}" for rank in (*fault.loop, fault.loop[0])]
+    if len(loop) > LONGEST_LOOP_SHOWN:
+        loop = [*loop[:3], "...", *loop[-2:]]
+    finding.notes.append(f"{loop[0]} waits for " + ", which waits for ".join(loop[1:]))
+    if any(is_transfer(call) and call.is_queued and not call.blocking for call in calls.values()):
+        finding.notes.append("NCCL runs the transfers between two ranks in order, even isend and irecv")
+    if is_ring:
         finding.help = (
-            "post both sides before waiting (batch_isend_irecv), "
+            "post both sides in one batch_isend_irecv, "
             "or let even ranks send first and odd ranks receive first"
         )
     elif ops & set(POINT_TO_POINT):
@@ -247,10 +272,7 @@ def who_waits(waiting: Waiting) -> list[str]:
     states = {}
     for rank, wait in waiting.waits.items():
         call = waiting.pairing.call(rank, wait.place)
-        states[rank] = (
-            f"waits for {name_ranks(wait.needs)}, {doing(call)}"
-            + f", at {where(call.site)}" * bool(call.site)
-        )
-    return [
-        f"{name_ranks(who)} {_plural(state) if len(who) > 1 else state}" for state, who in _grouped(states)
-    ]
+        states[rank] = f"waits for {name_ranks(wait.needs)}, {doing(call)}"
+        if call.site:
+            states[rank] += f", at {where(call.site)}"
+    return [_clause(who, state) for state, who in _grouped(states)]

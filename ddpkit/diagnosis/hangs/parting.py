@@ -30,7 +30,7 @@ def in_pairing(pairing: Pairing, fault: Fault, a: int, b: int) -> Parting | None
 
     Two lines that each belong to one rank, as in `if rank == 0: ... else: ...`, are meant to pair up.
     """
-    places = pairing.places.get(pairing.call(*next(iter(fault.calls.items()))).group.key, {})
+    places = pairing.places.get(pairing.call(*next(iter(fault.calls.items()))).sequence, {})
     ours, theirs = ([pairing.call(rank, place) for place in places.get(rank, ())] for rank in (a, b))
     common = {call.site for call in ours} & {call.site for call in theirs}
     for position, x, y in zip(range(fault.position or 0), ours, theirs):

@@ -2,10 +2,11 @@
 
 from ...records.events import End
 from ...records.finding import Finding, count, name_ranks
-from ...records.kinds import NOT_CHECKED, RANK_FAILED
+from ...records.kinds import DEVICE_MISPLACED, NOT_CHECKED, RANK_FAILED
 from ...records.outcomes import Failed, Outcome, Passed, Skipped
 from ...records.process import Process
 from ...records.recording import Ranks
+from ..gpu import refusals
 from ..observed import Observed
 from ..wholeness import missing_ranks, unfinished_ranks
 from .failures import cause_of, lost_a_peer, ranks_of, stack_of
@@ -30,7 +31,7 @@ ADVICE = {
 
 def detect(run: Observed) -> Outcome:
     recording, fatal = run.recording, run.standing.fatal
-    if fatal and RANK_FAILED.includes(fatal):
+    if fatal and (RANK_FAILED.includes(fatal) or DEVICE_MISPLACED.includes(fatal)):
         return Failed([fatal])
     if fatal and NOT_CHECKED.includes(fatal):
         return Skipped("the rehearsal could not go on", [fatal])
@@ -67,6 +68,7 @@ def describe(failed: list[Process], ranks: Ranks) -> Finding:
     finding.notes += [f"rank {process.rank} {cause_of(process)}" for process in others[:MOST_OTHER_FAILURES]]
     if lost := [rank for rank, process in ranks.items() if lost_a_peer(process) and process not in failed]:
         finding.notes.append(f"{name_ranks(lost)} then lost the connection, which is only a consequence")
+    refusals.explain(finding, first)
     return finding
 
 

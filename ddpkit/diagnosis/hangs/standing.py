@@ -2,11 +2,12 @@
 
 from ...records.events import Claim
 from ...records.finding import Finding
-from ...records.kinds import COLLECTIVE_MISMATCH
+from ...records.kinds import COLLECTIVE_MISMATCH, NOT_CHECKED
 from ...records.recording import Ranks, Recording, world_size_of
+from ..gpu import refusals
 from ..observed import Standing
 from . import failures, mismatch, rank_failed
-from .matching import Pairing
+from .matching import Fault, Pairing
 from .waiting import Waiting
 
 
@@ -16,6 +17,7 @@ def standing(recording: Recording) -> Standing:
         waiting = Waiting(Pairing(ranks), _never_started(recording, ranks))
         result = Standing(_fatal(ranks, waiting), mismatch.who_waits(waiting), set(waiting.waits))
         if result.fatal:
+            refusals.explain_sharing(result.fatal, recording)
             return result
     if failed := failures.parent_failure(recording) or failures.left_without_result(recording):
         result.fatal = rank_failed.describe(failed, recording.ranks)
@@ -32,6 +34,8 @@ def _fatal(ranks: Ranks, waiting: Waiting) -> Finding | None:
     failed = failures.culprits(ranks)
     # Calls that clash come first, since Gloo aborts on some of them.
     if clash := waiting.pairing.first_clash():
+        if unrehearsable := _two_backends(waiting.pairing, clash):
+            return unrehearsable
         finding = mismatch.describe(waiting, clash)
         if failed:
             finding.notes.append(f"rank {failed[0].rank} then {failures.cause_of(failed[0])}")
@@ -45,6 +49,20 @@ def _fatal(ranks: Ranks, waiting: Waiting) -> Finding | None:
     if failed:
         return rank_failed.describe(failed, ranks)
     return _double_claim(ranks)
+
+
+def _two_backends(pairing: Pairing, clash: Fault) -> Finding | None:
+    """A rehearsal has one Gloo group where a script has two backends, whose calls would never meet."""
+    calls = {rank: pairing.call(rank, place) for rank, place in clash.calls.items()}
+    if len({call.planned for call in calls.values()}) == 1 or any(call.ranks for call in calls.values()):
+        return None
+    return NOT_CHECKED.finding(
+        "the rehearsal on the CPU stopped where a call for Gloo met one for NCCL, on a group that has both",
+        ranks=sorted(calls),
+        locations=[at for rank, call in calls.items() for at in pairing.ranks[rank].locate(call.site)],
+        help="on GPUs each backend keeps its own order, so this is a fault only if some rank never makes "
+        "one of these calls; check it on a GPU, or give CPU tensors a Gloo group of their own",
+    )
 
 
 def _double_claim(ranks: Ranks) -> Finding | None:

@@ -1,187 +1,278 @@
-"""Who waits for whom, and whether that wait can ever end. No clock is consulted."""
+"""Who waits for whom, and whether that wait can ever end. No clock is consulted.
 
-from collections.abc import Iterator
+A rank that waits may only have a slow partner. Two things prove that it waits for ever:
+
+    an absence                          a cycle
+    rank 0   barrier                    rank 0   recv from 1
+    rank 1   (has finished)             rank 1   recv from 0
+
+In the cycle, rank 0's call needs a send that rank 1 cannot make before its own call ends, and the other way
+round. So we follow each unfinished call to the calls that keep its partners away. We drop every call that
+leads to a rank which is free to move, and what is left is a cycle.
+
+Under Gloo a rank is held at the last thing that it did. Under NCCL, queues.py works out where its GPU is.
+"""
+
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from ...records.calls import POINT_TO_POINT, Call
+from ...records.calls import Call
 from ...records.events import Backward, Batch, Event, Forward, Leave, Log, Step, Wait
-from ...records.process import Process
-from .matching import Fault, Pairing, lane_of
+from . import connecting, queues, stretches
+from .matching import Fault, Pairing, is_transfer, lane_of
 
 PROGRESS: tuple[type[Event], ...] = (Step, Backward, Forward, Batch, Log, Wait, Leave)
+
+
+class At(NamedTuple):
+    """One call of one rank."""
+
+    rank: int
+    place: int
 
 
 @dataclass
 class Holdup:
     place: int
-    needs: tuple[int, ...]
+    needs: tuple[int, ...]  # the ranks that have not started their part
     any_of: bool = False  # a receive from any source
 
 
 class Waiting:
     """`waits` holds each rank that is held up by a call that its partners have not yet reached."""
 
-    def __init__(self, pairing: Pairing, never_started: frozenset[int] = frozenset()) -> None:
+    def __init__(
+        self, pairing: Pairing, never_started: frozenset[int] = frozenset(), is_real: bool = True
+    ) -> None:
         self.pairing, self.ranks, self.never_started = pairing, pairing.ranks, never_started
-        self._launched = dict.fromkeys(self.ranks, 0)
-        self._arrivals: dict[tuple[str, int], int] = {}
-        stuck = self._replay_streams()
-        self.waits = {rank: wait for rank, place in stuck.items() if (wait := self._wait_at(rank, place))}
-        for rank, process in self.ranks.items():
-            held = (self._wait_at(rank, place) for place in _blocked_on_host(process))
-            if rank not in self.waits and (wait := next(filter(None, held), None)):
-                self.waits[rank] = wait
+        self._is_real = is_real  # False for a prediction; see queues.Replay
+        self._replay = queues.Replay(pairing, stretches.safe_start(pairing, is_real), is_real)
+        self._late: dict[tuple[str, int], tuple[int, ...]] = {}
+        self._on_host: dict[int, Holdup] = {}  # the ranks whose Python cannot go on
+        for rank in self.ranks:
+            if holdup := self._host_holdup(rank):
+                self._on_host[rank] = holdup
+        self.waits = dict(self._on_host)
+        for rank, place in self._replay.stuck_at.items():
+            if holdup := self._gpu_holdup(rank, place):
+                self.waits[rank] = holdup
 
-    def _replay_streams(self) -> dict[int, int]:
-        """NCCL calls return at once, so replay what the GPUs can finish: each waits for the one before."""
-        finished = self.pairing.calls_in_step()  # these cannot block, and are most of a long job
-        queues = {rank: _stream_waits(process, finished) for rank, process in self.ranks.items()}
-        heads = {rank: next(queue, None) for rank, queue in queues.items()}
-        moved = True
-        while moved:
-            moved = False
-            for rank, head in heads.items():
-                before = self._launched[rank]
-                while head is not None:
-                    self._launched[rank] = head[0]
-                    if not self._can_finish(rank, head[1]):
-                        break
-                    head = heads[rank] = next(queues[rank], None)
-                if head is None:
-                    self._launched[rank] = len(self.ranks[rank].calls)
-                moved = moved or self._launched[rank] != before
-        return {rank: head[1] for rank, head in heads.items() if head is not None}
+    # ---- Who waits
 
-    def _can_finish(self, rank: int, place: int) -> bool:
-        call = self.ranks[rank].calls[place]
-        if call.op in POINT_TO_POINT or call.root is not None:
-            return self._wait_at(rank, place) is None
-        # Remember how many members are known to have arrived: asking each anew would be quadratic.
-        key = call.group.key, self.pairing.position[rank][place]
-        members, arrived = call.group.members, self._arrivals.get(key, 0)
-        if arrived == len(members):
-            return True
-        places = self.pairing.places[key[0]]
-        while arrived < len(members):
-            member = members[arrived]
-            theirs = places.get(member, ())
-            if key[1] >= len(theirs) or theirs[key[1]] >= self._launched[member]:
-                break
-            arrived += 1
-        self._arrivals[key] = arrived
-        return arrived == len(members)
+    def _gpu_holdup(self, rank: int, place: int) -> Holdup | None:
+        while place in self._replay.behind[rank]:
+            place = self._replay.behind[rank][place]
+        partners = queues.partners(rank, self.pairing.call(rank, place), self._is_real)
+        return self._holdup(rank, place, partners)
 
-    def _has_reached(self, rank: int, call: Call, position: int) -> bool:
-        return self._is_launched(rank, call, self.pairing.places[call.group.key].get(rank, []), position)
+    def _host_holdup(self, rank: int) -> Holdup | None:
+        for place in self._latest_waits(rank):
+            call = self.pairing.call(rank, place)
+            if call.is_queued:
+                holdup = self._nccl_host_holdup(rank, place)
+            elif is_transfer(call):
+                holdup = self._gloo_transfer_holdup(rank, place)
+            else:
+                holdup = self._holdup(rank, place, _partners_on_the_host(rank, call))
+            if holdup:
+                return holdup
+        return None
 
-    def _is_launched(self, rank: int, call: Call, places: list[int], position: int) -> bool:
-        return position < len(places) and (not _is_queued(call) or places[position] < self._launched[rank])
+    def _latest_waits(self, rank: int) -> list[int]:
+        """Only the last thing that a rank did can still hold up its Python."""
+        process = self.ranks[rank]
+        if not process.calls or process.state in ("finished", "step-limit"):
+            return []
+        events = [event for kind in PROGRESS for event in process.all(kind)[-1:]]
+        latest = max(events, key=lambda event: event.order, default=None)
+        if latest and latest.at == len(process.calls):
+            return latest.calls if isinstance(latest, Wait) else []
+        last = process.calls[-1]
+        return [len(process.calls) - 1] if last.blocking or last.is_queued else []
 
-    def _wait_at(self, rank: int, place: int) -> Holdup | None:
-        call, position = self.ranks[rank].calls[place], self.pairing.position[rank][place]
-        if call.op not in POINT_TO_POINT:
-            needs = tuple(
-                other for other in _partners(rank, call) if not self._has_reached(other, call, position)
-            )
-            return Holdup(place, needs) if needs else None
+    def _nccl_host_holdup(self, rank: int, place: int) -> Holdup | None:
+        """NCCL holds up Python in a barrier, and while it connects to a peer."""
+        call = self.pairing.call(rank, place)
+        if call.op == "barrier" and call.blocking and rank in self._replay.stuck_at:
+            return self._gpu_holdup(rank, self._replay.stuck_at[rank])
+        if call.peer is None or self.pairing.counterpart(rank, place, call.peer) is not None:
+            return None
+        return (
+            Holdup(place, (call.peer,)) if place in connecting.first_transfers(self.pairing, rank) else None
+        )
+
+    def _gloo_transfer_holdup(self, rank: int, place: int) -> Holdup | None:
+        call = self.pairing.call(rank, place)
         lane = lane_of(rank, call)
         if call.peer is None:
             others = tuple(other for other in call.group.members if other != rank)
-            sent = sum(len(self.pairing.sends.get((lane[0], other, rank, lane[3]), ())) for other in others)
-            return Holdup(place, others, any_of=True) if sent <= position else None
-        theirs = (self.pairing.receives if call.op == "send" else self.pairing.sends).get(lane, [])
-        if self._is_launched(call.peer, call, theirs, position):
+            sent = sum(len(self.pairing.sends.get(lane._replace(sender=other), ())) for other in others)
+            return Holdup(place, others, any_of=True) if sent <= self.pairing.position[rank][place] else None
+        if call.op == "send" and self.pairing.takes_any_source(lane):
             return None
-        return (
-            None if call.op == "send" and self.pairing.takes_any_source(lane) else Holdup(place, (call.peer,))
-        )
+        return self._holdup(rank, place, (call.peer,))
+
+    def _holdup(self, rank: int, place: int, partners: tuple[int, ...]) -> Holdup | None:
+        call = self.pairing.call(rank, place)
+        meeting = call.sequence, self.pairing.position[rank][place]
+        needs_all = partners is call.group.members  # then all get one answer: asking anew would be quadratic
+        if needs_all and meeting in self._late:
+            late = self._late[meeting]
+        else:
+            late = tuple(other for other in partners if not self._has_started(rank, place, other))
+            if needs_all:
+                self._late[meeting] = late
+        return Holdup(place, late) if late else None
+
+    def _has_started(self, rank: int, place: int, other: int) -> bool:
+        theirs = self.pairing.counterpart(rank, place, other)
+        return theirs is not None and self._replay.blocker(other, theirs) is None
+
+    # ---- An absence
 
     def is_gone(self, rank: int, call: Call) -> bool:
         """Whether a rank has, of its own accord and without failing, stopped making calls on a group."""
         if rank not in self.ranks:
             return rank in self.never_started
         process = self.ranks[rank]
-        if process.is_cut:  # it may have made the call unrecorded
+        if process.is_cut or process.state == "failed":  # if it is cut, it may have made the call unrecorded
             return False
-        left = [event for event in process.all(Leave) if call.group.name.startswith(event.prefix)]
-        return process.state == "finished" or (
-            process.state != "failed" and any(not event.raising for event in left)
+        if process.state == "finished":
+            return True
+        return any(
+            call.group.name.startswith(left.prefix) and not left.raising for left in process.all(Leave)
         )
 
     def absence(self) -> Fault | None:
         """A call that a rank which is gone never joined."""
+        faults = [*self._missed_collectives(), *self._missed_transfers()]
+        return min(faults, key=lambda fault: fault.earliest, default=None)
+
+    def _missed_collectives(self) -> list[Fault]:
         faults = []
-        for key, places in self.pairing.places.items():
-            for position in sorted({len(places.get(rank, ())) for rank in self.pairing.groups[key].members}):
-                calls = self.pairing.at_position(key, position)
-                if calls:
-                    call = self.pairing.call(*next(iter(calls.items())))
-                    expected = call.ranks or call.group.members
-                    gone = tuple(rank for rank in expected if rank not in calls and self.is_gone(rank, call))
-                    faults += [Fault("absence", calls, gone, position)] if gone else []
-        for rank, wait in self.waits.items():
-            call = self.pairing.call(rank, wait.place)
-            silent = all(self.is_gone(other, call) and other not in self.waits for other in wait.needs)
-            if call.op in POINT_TO_POINT and silent:
-                faults.append(Fault("absence", {rank: wait.place}, wait.needs))
-        return min(faults, key=lambda fault: min(fault.calls.values()), default=None)
+        for sequence, by_rank in self.pairing.places.items():
+            counts = {len(by_rank.get(rank, ())) for rank in self.pairing.groups[sequence].members}
+            for position in sorted(counts):
+                calls = self.pairing.at_position(sequence, position)
+                if not calls:
+                    continue
+                call = self.pairing.call(*next(iter(calls.items())))
+                gone = tuple(
+                    rank for rank in _expected(call) if rank not in calls and self.is_gone(rank, call)
+                )
+                if gone:
+                    faults.append(Fault("absence", calls, gone, position))
+        return faults
+
+    def _missed_transfers(self) -> list[Fault]:
+        faults = []
+        for rank, holdup in self._on_host.items():
+            call = self.pairing.call(rank, holdup.place)
+            if (
+                is_transfer(call)
+                and not call.is_queued
+                and all(self.is_gone(other, call) for other in holdup.needs)
+            ):
+                faults.append(Fault("absence", {rank: holdup.place}, holdup.needs))
+        # Under NCCL the rank has run on, so look for the first transfer in each lane that has no other half.
+        for lane in self.pairing.sends.keys() | self.pairing.receives.keys():
+            sends, receives = self.pairing.sends.get(lane, []), self.pairing.receives.get(lane, [])
+            if len(sends) == len(receives) or lane.sender is None or lane.receiver is None:
+                continue
+            if len(sends) > len(receives):
+                rank, place, peer = lane.sender, sends[len(receives)], lane.receiver
+            else:
+                rank, place, peer = lane.receiver, receives[len(sends)], lane.sender
+            call = self.pairing.call(rank, place)
+            if call.is_queued and self.is_gone(peer, call) and self._is_waited_for(rank, place):
+                faults.append(Fault("absence", {rank: place}, (peer,)))
+        return faults
+
+    def _is_waited_for(self, rank: int, place: int) -> bool:
+        if self.pairing.call(rank, place).blocking or (
+            rank in self.waits and self.waits[rank].place == place
+        ):
+            return True
+        return any(place in wait.calls for wait in self.ranks[rank].all(Wait))
+
+    # ---- A cycle
 
     def cycle(self) -> Fault | None:
-        """Ranks that wait for each other. One that communicates from threads might yet free the rest."""
-        stuck = {r for r in self.waits if not any(call.threaded for call in set(self.ranks[r].calls))}
-        while freed := {rank for rank in stuck if not self._is_held_by(rank, stuck)}:
+        """Ranks that wait for each other."""
+        holdups, blockers = self._follow_the_waits()
+        stuck = set(holdups)
+        while freed := {at for at in stuck if not self._is_held(at, holdups[at], blockers[at], stuck)}:
             stuck -= freed
-        return Fault("cycle", {rank: self.waits[rank].place for rank in sorted(stuck)}) if stuck else None
+        if not stuck:
+            return connecting.cycle(self.pairing, self._is_real)
 
-    def _is_held_by(self, rank: int, stuck: set[int]) -> bool:
-        wait = self.waits[rank]
-        if wait.any_of:
-            call = self.pairing.call(rank, wait.place)
-            alive = [other for other in wait.needs if other in stuck or not self.is_gone(other, call)]
-            return bool(alive) and stuck.issuperset(alive)
-        return not stuck.isdisjoint(wait.needs)
+        path = [min(stuck)]
+        while path[-1] not in path[:-1]:
+            path.append(min(stuck.intersection(blockers[path[-1]].values())))
+        loop = path[path.index(path[-1]) : -1]
+        calls = {at.rank: at.place for at in [*sorted(stuck, reverse=True), *loop]}  # the loop's own win
+        return Fault("cycle", dict(sorted(calls.items())), loop=tuple(at.rank for at in loop))
+
+    def _follow_the_waits(self) -> tuple[dict[At, Holdup], dict[At, dict[int, At]]]:
+        """Each unfinished call, and for each partner that it lacks, the call that keeps that partner away."""
+        holdups: dict[At, Holdup] = {}
+        blockers: dict[At, dict[int, At]] = {}
+        by_meeting: dict[int, dict[int, At]] = {}
+        to_follow = [*self.waits.items(), *self._on_host.items()]
+        while to_follow:
+            rank, holdup = to_follow.pop()
+            at = At(rank, holdup.place)
+            if at in holdups or any(call.threaded for call in self.pairing.distinct[rank]):
+                continue  # another of its threads might yet free the rest
+            holdups[at] = holdup
+            if id(holdup.needs) not in by_meeting:  # the calls of one meeting share their tuple
+                found = {other: held for other in holdup.needs if (held := self._what_keeps(other, at))}
+                by_meeting[id(holdup.needs)] = {other: At(other, held.place) for other, held in found.items()}
+                to_follow += found.items()
+            blockers[at] = by_meeting[id(holdup.needs)]
+        return holdups, blockers
+
+    def _what_keeps(self, other: int, at: At) -> Holdup | None:
+        """What must end before `other` can start its part of a call."""
+        if other not in self.ranks:
+            return None
+        theirs = self.pairing.counterpart(at.rank, at.place, other)
+        if theirs is not None:
+            blocker = self._replay.blocker(other, theirs)
+            return None if blocker is None else self._gpu_holdup(other, blocker)
+        if other in self._on_host:
+            return self._on_host[other]
+        # Its Python is free to make the call. That helps, unless the call will queue behind a stuck one.
+        call = self.pairing.call(*at)
+        needs_its_gpu = call.is_queued and bool(queues.partners(at.rank, call, self._is_real))
+        if needs_its_gpu and not any(made.side_stream for made in self.pairing.distinct[other]):
+            return self.waits.get(other)
+        return None
+
+    def _is_held(self, at: At, holdup: Holdup, blockers: dict[int, At], stuck: set[At]) -> bool:
+        if not holdup.any_of:
+            return not stuck.isdisjoint(blockers.values())
+        call = self.pairing.call(*at)
+        held = [other for other in holdup.needs if blockers.get(other) in stuck]
+        return bool(held) and all(other in held or self.is_gone(other, call) for other in holdup.needs)
 
 
-def _is_queued(call: Call) -> bool:
-    return call.group.backend == "nccl" and call.op != "new_group"
+def _expected(call: Call) -> tuple[int, ...]:
+    """The ranks that must make a call. A new group needs only its members, unless NCCL splits it off."""
+    splits = call.eager and not call.planned
+    return call.ranks if call.ranks and not splits else call.group.members
 
 
-def _partners(rank: int, call: Call) -> tuple[int, ...]:
-    """The ranks without which this rank's call surely cannot finish."""
-    members = call.ranks or call.group.members
+def _partners_on_the_host(rank: int, call: Call) -> tuple[int, ...]:
+    """The ranks without which a Gloo collective, or the making of a group, surely cannot finish."""
+    members = _expected(call)
     if call.root is None:
         return members
     if rank != call.root:
         return (call.root,)
-    if call.op == "broadcast":  # it spreads along a tree, and the root meets only its own branches
-        start = members.index(rank)
-        return tuple(
-            members[(start + (1 << bit)) % len(members)] for bit in range((len(members) - 1).bit_length())
-        )
-    return members
-
-
-def _stream_waits(process: Process, first: int) -> Iterator[tuple[int, int]]:
-    """In order: how many calls had been issued, and the place of the NCCL call then waited for."""
-    later: dict[int, list[int]] = {}
-    for event in process.all(Wait):
-        later.setdefault(event.at, []).extend(event.calls)
-    for place, call in enumerate(process.calls[first:], first):
-        if call.blocking and _is_queued(call):
-            yield place + 1, place
-        for waited in later.get(place + 1, ()):
-            if _is_queued(process.calls[waited]):
-                yield place + 1, waited
-
-
-def _blocked_on_host(process: Process) -> list[int]:
-    """Other calls hold the rank up in person, so only the last thing it did can still be waiting."""
-    if not process.calls or process.state in ("finished", "step-limit"):
-        return []
-    events = [event for kind in PROGRESS for event in process.all(kind)[-1:]]
-    latest = max(events, key=lambda event: event.order, default=None)
-    if latest and latest.at == len(process.calls):
-        places = latest.calls if isinstance(latest, Wait) else []
-    else:
-        places = [len(process.calls) - 1] if process.calls[-1].blocking else []
-    return [place for place in places if not _is_queued(process.calls[place])]
+    if call.op != "broadcast":
+        return members
+    # It spreads along a tree, in which the root meets the members 1, 2, 4, ... places after it.
+    start = members.index(rank)
+    distances = [2**level for level in range((len(members) - 1).bit_length())]
+    return tuple(members[(start + distance) % len(members)] for distance in distances)
