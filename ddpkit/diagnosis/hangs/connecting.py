@@ -11,7 +11,7 @@ Each send needs a receive that comes only after the other send. One batch_isend_
 
 from bisect import bisect
 
-from ...records.events import Wait
+from ...records.events import Page, Wait
 from .matching import Fault, Pairing, is_transfer, lane_of
 
 # These are made of sends and receives, so they may have connected the ranks already.
@@ -22,6 +22,8 @@ def first_transfers(pairing: Pairing, rank: int) -> list[int]:
     """The places of the calls at which a rank has to connect to a peer."""
     distinct = pairing.distinct[rank]
     if any(call.threaded for call in distinct):
+        return []
+    if any(page.after_gap for page in pairing.ranks[rank].all(Page)):  # its first ones may have been dropped
         return []
     connected = {call.sequence for call in distinct if call.op in MADE_OF_TRANSFERS}
     places = set()
