@@ -77,11 +77,11 @@ class Round:
         for delivery in self._deliveries:
             delivery.wait()
 
-    def of_each(self, tensors: Iterable[Any], any_order: bool = False) -> Callable[[], list[str]]:
+    def of_each(self, tensors: Iterable[Any]) -> Callable[[], list[str]]:
         if not self.is_wanted:
             return list
         with unobserved():
-            parts = [plain_hash(tensor, any_order) or self._take(tensor) for tensor in tensors]
+            parts = [plain_hash(tensor) or self._take(tensor) for tensor in tensors]
         return lambda: [part if isinstance(part, str) else self._summed(*part) for part in parts]
 
     def of_value(self, value: Any) -> Callable[[], str]:

@@ -15,7 +15,7 @@ from torch import nn
 
 from ..records.calls import Site
 from . import deferred, environment, generators, makers, schedule, sites
-from .fingerprint import Round, text_hash
+from .fingerprint import Round, plain_hash, text_hash
 from .internals import arguments_of, in_compiled_call, place_of, private, results_of
 from .journal import journal
 from .patching import Observation, observe, uncompiled
@@ -29,13 +29,15 @@ MOST_GRAPH_CHARACTERS = 20_000
 # Fused attention leaves these unfilled when it has no dropout, and its backward is given them.
 ATTENTION_SCRATCH = {"philox_seed", "philox_offset", "rng_state", "unused"}
 
+Fingerprint = str | Callable[[], str]  # the text, or what gives it once a GPU has delivered
+
 
 class Row(NamedTuple):
     """One run of an op."""
 
     op: int
-    inputs: Callable[[], str]
-    outputs: Callable[[], str]
+    inputs: Fingerprint
+    outputs: Fingerprint
 
 
 _rows: list[Row] = []
@@ -88,7 +90,8 @@ class Watcher(private("DispatchMode")):  # type: ignore[misc]
         with Round() as coming_out:
             outputs = _fingerprint(coming_out, [written_by(op, args, result)])
         _rows.append(Row(number, inputs, outputs))
-        _rounds.extend((going_in, coming_out))
+        if callable(inputs) or callable(outputs):
+            _rounds.extend((going_in, coming_out))
         if len(_rows) >= MOST_ROWS_HELD:
             flush()
         return result
@@ -153,8 +156,12 @@ def _on_build_guards(*args: Any, **kwargs: Any) -> Observation:
 def flush() -> None:
     rows, rounds = _rows.copy(), _rounds.copy()
     forget()
+
+    def describe() -> dict[str, Any]:
+        return {"rows": [[row.op, _text_of(row.inputs), _text_of(row.outputs)] for row in rows]}
+
     if rows:
-        deferred.write("ops", rounds, lambda: {"rows": [[r.op, r.inputs(), r.outputs()] for r in rows]})
+        deferred.write("ops", rounds, describe)
 
 
 def forget() -> None:
@@ -247,20 +254,28 @@ def _without_scratch(values: Any, declared: list[Any]) -> list[Any]:
     return [value for value, place in zip(values, declared) if place.name not in ATTENTION_SCRATCH]
 
 
-def _fingerprint(taken: Round, values: Any) -> Callable[[], str]:
-    parts: list[Callable[[], str]] = []
+def _fingerprint(taken: Round, values: Any) -> Fingerprint:
+    """This runs twice for each op, so CPU tensors take the short way."""
+    parts: list[Any] = []
     for value in values:
         if isinstance(value, torch.Tensor):
-            parts.append(_only(taken.of_each([value], any_order=True)))
+            with private("no_torch_function")():
+                parts.append(plain_hash(value, any_order=True) or _only(taken.of_each([value])))
         elif isinstance(value, (list, tuple)):
             parts.append(_fingerprint(taken, value))
         elif isinstance(value, (int, float)):
-            parts.append(functools.partial(str, value))
-    return lambda: text_hash([part() for part in parts])
+            parts.append(str(value))
+    if any(map(callable, parts)):
+        return lambda: text_hash([_text_of(part) for part in parts])
+    return text_hash(parts)
 
 
-def _only(hashes: Callable[[], list[str]]) -> Callable[[], str]:
+def _only(hashes: Callable[[], list[str]]) -> Fingerprint:
     return lambda: hashes()[0]
+
+
+def _text_of(fingerprint: Fingerprint) -> str:
+    return fingerprint() if callable(fingerprint) else fingerprint
 
 
 def _draws(op: Any, args: Any, kwargs: Any) -> bool:
