@@ -59,6 +59,18 @@ def test_ranks_that_drop_different_calls_are_healthy_and_survive_saving(record, 
     assert len(ddpkit.load(tmp_path / "saved")._recording.ranks[0].calls) == len(first.calls)
 
 
+def test_two_backends_that_ranks_interleave_differently_stay_in_step(record):
+    def job(rank):
+        for step in range(STEPS):
+            rank.passes()
+            if step % 10 == 9 * rank.rank:  # as a thread that saves checkpoints does
+                rank.call("gather", backend="mpi", root=0)
+            rank.step(step)
+        rank.journal.write("end", how="returned")
+
+    assert record(job).findings == []
+
+
 def test_a_hang_is_diagnosed_after_older_calls_were_dropped(record):
     def job(rank):
         rank.train(range(STEPS))

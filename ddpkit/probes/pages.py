@@ -72,7 +72,7 @@ class Pages:
 
     def remember(self, call: dict[str, Any], line: bytes) -> bool:
         """Keep a call's definition for later pages. Return whether it is to last."""
-        channel = Channel.of(call["op"], call["group"], call.get("peer"))
+        channel = Channel.of(call["op"], call["group"], call.get("backend", ""), call.get("peer"))
         self._definitions[call["id"]] = Definition(line, channel, self.page.number)
         of_this_op = self._by_op[call["op"]]
         of_this_op.append(call["id"])

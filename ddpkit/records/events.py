@@ -112,7 +112,7 @@ class Page(Event):
     number: int
     calls: int  # made so far
     steps: int
-    made: list[Any]  # on the page before: a group, an op, a peer and a count, for each channel
+    made: list[Any]  # on the page before: the fields of each Channel, and its count of calls
     after_gap: bool = False  # the reader adds this: calls or steps before it are missing
 
 

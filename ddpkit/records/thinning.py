@@ -29,12 +29,15 @@ class Channel(NamedTuple):
     """The calls of one rank that others pair with in order."""
 
     group: str
+    backend: str  # a group may have two, and each keeps its own order
     op: str  # send or recv; empty for all collectives
     peer: int | None
 
     @classmethod
-    def of(cls, op: str, group: str, peer: int | None) -> "Channel":
-        return cls(group, op, peer) if op in POINT_TO_POINT else cls(group, "", None)
+    def of(cls, op: str, group: str, backend: str, peer: int | None) -> "Channel":
+        if op in POINT_TO_POINT:
+            return cls(group, backend, op, peer)
+        return cls(group, backend, "", None)
 
 
 class Lane(NamedTuple):
@@ -91,12 +94,14 @@ def _positions(rank: int, process: Process, dropped: dict[Lane, list[range]]) ->
     """Each call's lane, and how many came before it there. What this rank lacks is added to `dropped`."""
 
     def lane_of(channel: Channel) -> Lane:
-        group = process.group(channel.group).key
+        group = process.group(channel.group).key + channel.backend
         if channel.op == "send":
             return Lane(group, rank, channel.peer)
-        return Lane(group, channel.peer, rank) if channel.op == "recv" else Lane(group)
+        if channel.op == "recv":
+            return Lane(group, channel.peer, rank)
+        return Lane(group)
 
-    channels = {call: Channel.of(call.op, call.group.name, call.peer) for call in set(process.calls)}
+    channels = {call: Channel.of(call.op, call.group.name, call.backend, call.peer) for call in set(process.calls)}
     lanes = {call: lane_of(channel) for call, channel in channels.items()}
     placed: list[tuple[Lane, int]] = []
     seen: Counter[Channel] = Counter()  # by channel, since a rank may send to itself
@@ -109,8 +114,8 @@ def _positions(rank: int, process: Process, dropped: dict[Lane, list[range]]) ->
 
     for page in process.all(Page):
         place(process.calls[len(placed) : page.at])
-        for group, op, peer, calls in page.made:
-            channel = Channel(group, op, peer)
+        for *fields, calls in page.made:
+            channel = Channel(*fields)
             made[channel] += calls
             if made[channel] > seen[channel]:
                 dropped[lane_of(channel)].append(range(seen[channel], made[channel]))
