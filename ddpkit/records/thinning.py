@@ -101,7 +101,9 @@ def _positions(rank: int, process: Process, dropped: dict[Lane, list[range]]) ->
             return Lane(group, channel.peer, rank)
         return Lane(group)
 
-    channels = {call: Channel.of(call.op, call.group.name, call.backend, call.peer) for call in set(process.calls)}
+    channels = {
+        call: Channel.of(call.op, call.group.name, call.backend, call.peer) for call in set(process.calls)
+    }
     lanes = {call: lane_of(channel) for call, channel in channels.items()}
     placed: list[tuple[Lane, int]] = []
     seen: Counter[Channel] = Counter()  # by channel, since a rank may send to itself
