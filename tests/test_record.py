@@ -64,7 +64,9 @@ def test_restarts_and_later_jobs_are_kept_apart_and_a_full_disk_stops_only_the_r
     assert diagnosed.returncode == 3
     assert "rank 1 has no end" in diagnosed.stdout
     assert "2 earlier jobs" in diagnosed.stdout
-    assert ddpkit.compare(second, "out").identical
+    compared = ddpkit.compare(second, "out")
+    assert not compared.identical  # a record that is not whole never passes
+    assert "the runs agree as far as they can be compared" in repr(compared)
 
 
 def test_a_record_of_ranks_that_did_nothing_says_why_it_has_no_verdict(script):
