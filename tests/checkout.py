@@ -3,9 +3,12 @@
 A GPU machine may have no network, and no ddpkit installed. `make gpu-wheels` fills .wheels beforehand.
 """
 
+import atexit
 import importlib.metadata
 import os
+import shutil
 import sys
+import tempfile
 import zipfile
 from pathlib import Path
 
@@ -24,11 +27,14 @@ def add_to_path(folder):
 
 def unpack_missing_wheels():
     missing = [wheel for wheel in WHEELS.glob("*.whl") if not is_installed(wheel.name.partition("-")[0])]
+    if not missing:
+        return
+    folder = tempfile.mkdtemp(prefix="ddpkit-wheels-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
     for wheel in missing:
         with zipfile.ZipFile(wheel) as archive:
-            archive.extractall(WHEELS / "unpacked")
-    if missing:
-        add_to_path(WHEELS / "unpacked")
+            archive.extractall(folder)
+    add_to_path(folder)
 
 
 unpack_missing_wheels()

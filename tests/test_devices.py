@@ -98,6 +98,9 @@ def what_cuda_allows(rank):
     dist.all_reduce(torch.ones(2), group=dist.new_group(backend="gloo"))
     dist.all_reduce(torch.ones(2).to(x.device))
     dist.broadcast_object_list([rank])
+    batch_size = torch.tensor(4 + 3 * rank, device="cuda")
+    dist.all_reduce(batch_size, dist.ReduceOp.AVG)
+    assert batch_size == 5
     DDP(nn.Linear(2, 2).cuda(), device_ids=[rank])(torch.ones(2)).sum().backward()
     compiled = torch.compile(lambda inputs: inputs.cuda() + x, backend="eager")
     dist.all_reduce(compiled(torch.ones(2)) + torch.zeros(2, device=compiled(torch.ones(2)).device))

@@ -52,16 +52,22 @@ def walks_around(frame: FrameType | None, backward: Site) -> list[Walk]:
     walks: dict[Loop, Walk] = {}
     depth = 0
     while frame is not None:
-        path = frame.f_code.co_filename
-        if sites.is_user_file(path):
-            file = sites.shown_name(path)
-            for loop in _loops_in(file):
-                trains = any(place.file == file and place.line in loop.body for place in backward)
-                if frame.f_lineno in loop.body and not trains:
-                    site = sites.site_of([(path, loop.line, frame.f_code.co_name)])
-                    walks.setdefault(loop, Walk(depth, loop, site))
-        frame, depth = frame.f_back, depth + 1
+        for loop in _loops_around(frame, backward):
+            site = sites.site_of([(frame.f_code.co_filename, loop.line, frame.f_code.co_name)])
+            walks.setdefault(loop, Walk(depth, loop, site))
+        frame = frame.f_back
+        depth += 1
     return list(walks.values())
+
+
+def _loops_around(frame: FrameType, backward: Site) -> Iterator[Loop]:
+    if not sites.is_user_file(frame.f_code.co_filename):
+        return
+    file = sites.shown_name(frame.f_code.co_filename)
+    for loop in _loops_in(file):
+        trains = any(place.file == file and place.line in loop.body for place in backward)
+        if frame.f_lineno in loop.body and not trains:
+            yield loop
 
 
 def keys_of(walks: list[Walk], frame: Any) -> tuple[str, ...]:
@@ -88,8 +94,7 @@ def _key(loop: Loop, names: Mapping[str, Any]) -> str:
     method = _method_called(loop.walks)
     if method == "values":
         owner = _resolve(loop.walks.func.value, names)  # type: ignore[attr-defined]
-        held = dict.items(owner) if isinstance(owner, dict) else ()
-        return next((_shown(key) for key, item in held if item is value), "")
+        return _key_of_value(owner, value)
     if method in ("items", "keys") or method.startswith("named_") or _is_a_set(loop.walks):
         return _shown(value)
     if isinstance(_resolve(loop.walks, names), Mapping | Set):
@@ -97,6 +102,14 @@ def _key(loop: Loop, names: Mapping[str, Any]) -> str:
     # A list of names that was made from a dict or set. Numbers in a list are indices.
     if isinstance(value, str) and any(isinstance(_resolve(at, names), Mapping) for at in loop.looks_up_in):
         return _shown(value)
+    return ""
+
+
+def _key_of_value(owner: Any, value: Any) -> str:
+    if isinstance(owner, dict):
+        for key, item in dict.items(owner):  # a subclass's own method would be the user's code
+            if item is value:
+                return _shown(key)
     return ""
 
 
@@ -133,10 +146,8 @@ def _function_called(expression: ast.expr) -> str:
 def _is_a_set(expression: ast.expr) -> bool:
     if isinstance(expression, ast.BinOp):
         return isinstance(expression.op, ast.BitOr | ast.BitAnd | ast.Sub)
-    return isinstance(expression, ast.Set | ast.SetComp) or _function_called(expression) in (
-        "set",
-        "frozenset",
-    )
+    is_literal = isinstance(expression, ast.Set | ast.SetComp)
+    return is_literal or _function_called(expression) in ("set", "frozenset")
 
 
 @lru_cache(maxsize=64)
@@ -155,9 +166,12 @@ def _loops_in(file: str) -> list[Loop]:
 
 
 def _described(node: ast.AST, target: ast.expr, walks: Any, body: range) -> Iterator[Loop]:
+    """The loop, if it has a variable that may be a key. Wrappers such as `sorted` are looked through."""
     while (function := _function_called(walks)) in (*KEEP_THE_ITEMS, "enumerate", "zip"):
-        if function in ("enumerate", "zip") and isinstance(target, ast.Tuple):
-            target = target.elts[-1 if function == "enumerate" else 0]
+        if function == "enumerate" and isinstance(target, ast.Tuple):
+            target = target.elts[-1]  # the item, and not its number
+        elif function == "zip" and isinstance(target, ast.Tuple):
+            target = target.elts[0]  # the item of zip's first argument
         walks = walks.args[0]
     if isinstance(target, ast.Tuple) and target.elts:
         target = target.elts[0]

@@ -3,6 +3,7 @@
 import ast
 import linecache
 from functools import lru_cache
+from typing import NamedTuple
 
 from ..records.calls import Site
 from . import sites
@@ -10,23 +11,42 @@ from . import sites
 KINDS = {"loop": (ast.For, ast.While), "if": (ast.If,)}
 
 
+class Block(NamedTuple):
+    file: str
+    lines: range
+
+    def holds(self, site: Site) -> bool:
+        return any(frame.file == self.file and frame.line in self.lines for frame in site)
+
+
 def relation(call: Site, backward: Site) -> str:
-    """One of: in the "inner" loop, in a "branch" of its own, in an "outer" loop, or "after" them all."""
-    inside = [_holds(block, call) for block in _blocks(backward, "loop")]
-    if not inside or inside[0]:
-        return "inner" if inside else ""
-    if not all(_holds(block, backward) for block in _blocks(call, "if")):
+    """Where a call is, if the training loop is the innermost one around `backward`. Empty if there is none.
+
+    for epoch in ...:
+        for batch in ...:
+            loss.backward()
+            all_reduce(loss)        # inner
+        all_reduce(total)           # outer
+        if rank == 0:
+            barrier()               # branch
+    barrier()                       # after
+    """
+    loops = _blocks(backward, "loop")
+    if not loops:
+        return ""
+    if loops[0].holds(call):
+        return "inner"
+    if not all(branch.holds(backward) for branch in _blocks(call, "if")):
         return "branch"
-    return "outer" if any(inside) else "after"
+    return "outer" if any(loop.holds(call) for loop in loops) else "after"
 
 
-def _holds(block: tuple[str, range], site: Site) -> bool:
-    return any(frame.file == block[0] and frame.line in block[1] for frame in site)
-
-
-def _blocks(site: Site, kind: str) -> list[tuple[str, range]]:
-    """The file and lines of each such statement around a site, innermost first."""
-    return [(f.file, lines) for f in site for lines in _statements(f.file, kind) if f.line in lines]
+def _blocks(site: Site, kind: str) -> list[Block]:
+    """Each such statement around a site, innermost first."""
+    blocks = []
+    for frame in site:
+        blocks += [Block(frame.file, lines) for lines in _statements(frame.file, kind) if frame.line in lines]
+    return blocks
 
 
 @lru_cache(maxsize=64)

@@ -119,8 +119,12 @@ def note_use(index: int, group: str = "") -> None:
     if (index, group) in _uses:
         return
     _uses.add((index, group))
-    # Giving each rank another CUDA_VISIBLE_DEVICES makes "cuda:0" another GPU in each.
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
-    name = visible[index].strip() if index < len(visible) else ""
-    gpu = name if name not in ("", "-1") else str(index)
-    journal.write("gpu-use", gpu=gpu, group=group, site=sites.here())
+    journal.write("gpu-use", gpu=_name_on_the_machine(index), group=group, site=sites.here())
+
+
+def _name_on_the_machine(index: int) -> str:
+    """Giving each rank another CUDA_VISIBLE_DEVICES makes "cuda:0" another GPU in each."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").replace(" ", "").split(",")
+    if visible[0] in ("", "-1"):
+        return str(index)
+    return visible[index] if index < len(visible) else f"cuda:{index}"

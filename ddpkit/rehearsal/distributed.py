@@ -64,6 +64,23 @@ def _without_tag(transfer: Function) -> Function:
     return untagged
 
 
+def _averaging_integers(all_reduce: Function) -> Function:
+    """NCCL averages integers, as Lightning has it do with batch sizes. Gloo raises."""
+
+    def allreduce(group: Any, tensors: Any, *args: Any, **kwargs: Any) -> Any:
+        options = args[0] if args else None
+        is_average = getattr(options, "reduceOp", None) == dist.ReduceOp.AVG
+        if not (options and is_average) or tensors[0].is_floating_point() or not plan_of(group).has_nccl:
+            return all_reduce(group, tensors, *args, **kwargs)
+        options.reduceOp = dist.ReduceOp.SUM
+        work = all_reduce(group, tensors, options)
+        work.wait()
+        tensors[0].div_(group.size(), rounding_mode="trunc")
+        return work
+
+    return allreduce
+
+
 def _split_group(
     parent_pg: Any = None, split_ranks: Any = None, timeout: Any = None, *args: Any, **kwargs: Any
 ) -> Any:
@@ -173,6 +190,7 @@ def install() -> None:
         replace(module, get_backend=_as_asked_for(module.get_backend), split_group=_split_group)
     group = dist.ProcessGroup
     replace(group, send=_without_tag(group.send), recv=_without_tag(group.recv))
+    replace(group, allreduce=_averaging_integers(group.allreduce))
     routes.router = plans.PlannedRouter()
     observe(torch.nn.DataParallel, "__init__", _on_data_parallel)
     replace(dist, is_nccl_available=for_script(constant(True), constant(False)))

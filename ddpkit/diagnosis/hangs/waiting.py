@@ -177,7 +177,9 @@ class Waiting:
         # Under NCCL the rank has run on, so look for the first transfer in each lane that has no other half.
         for lane in self.pairing.sends.keys() | self.pairing.receives.keys():
             sends, receives = self.pairing.sends.get(lane, []), self.pairing.receives.get(lane, [])
-            if len(sends) == len(receives) or lane.sender is None or lane.receiver is None:
+            if len(sends) == len(receives) or self.pairing.takes_any_source(lane):
+                continue
+            if lane.sender is None or lane.receiver is None:
                 continue
             if len(sends) > len(receives):
                 rank, place, peer = lane.sender, sends[len(receives)], lane.receiver
