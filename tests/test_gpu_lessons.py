@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 from lesson_claims import CLAIMS, assert_shown_in_order
 
+from ddpkit.course.executing import INCIDENTAL
 from ddpkit.notebook.files import lessons
 
 LESSONS = {path.name[:2]: path for path in lessons()}
@@ -37,7 +38,8 @@ def run_plainly(number, device, folder):
 def assert_it_teaches(number, done, instead):
     assert done.returncode == 0, done.stdout
     claims = [claim for claim in CLAIMS[number] if claim not in OF_THE_PANEL]
-    assert_shown_in_order([shown for claim in claims for shown in instead.get(claim, [claim])], done.stdout)
+    claims = [shown for claim in claims for shown in instead.get(claim, [claim])]
+    assert_shown_in_order(claims, INCIDENTAL.sub("", done.stdout))
     cells = json.loads(LESSONS[number].read_text())["cells"]
     exercises = sum("exercise" in cell["metadata"].get("tags", []) for cell in cells)
     grades = re.findall(r"^(not yet|passed): ", done.stdout, re.MULTILINE)

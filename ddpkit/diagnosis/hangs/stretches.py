@@ -37,7 +37,7 @@ def safe_start(pairing: Pairing, is_real: bool) -> dict[int, int]:
 
     cuts = max(of_all, key=lambda by_rank: min(map(len, by_rank.values())))
     shares = [_stretches(process, cuts[rank]) for rank, process in pairing.ranks.items()]
-    known = set()
+    known: set[tuple[Share, ...]] = set()
     passed = 0
     for stretch in zip(*shares):
         if stretch not in known:
