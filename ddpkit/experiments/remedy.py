@@ -96,31 +96,33 @@ class Inquiry:
         self._original = pair
         self._trains = pair.first.steps > 0
         self._remedies: list[Remedy] = []
-        self._left: Pair | None = pair  # two runs that still differ under the remedies
+        self._still_differing: Pair | None = pair  # two runs that still differ under the remedies
         self.agreeing: list[Diagnosis] = []  # the runs that the remedies made agree
 
     def findings(self) -> list[Finding]:
         try:
             self._add_remedies()
-            if self._left is None:
+            if self._still_differing is None:
                 self._drop_needless_remedies()
         except RunFailed as failure:
-            if self._left:  # otherwise the remedies are proved, and only one too many may be named
+            if self._still_differing:  # otherwise the remedies are proved, and only one too many may be named
                 return self._graded([self._unconfirmed(str(failure))])
-        return self._graded(self._unresolved(self._left) if self._left else self._confirmed())
+        return self._graded(
+            self._unresolved(self._still_differing) if self._still_differing else self._confirmed()
+        )
 
     def _add_remedies(self) -> None:
-        while self._left and len(self._remedies) < MOST_REMEDIES:
-            remedy = self._remedy_for_a_generator(self._left) or self._remedy_from_the_ops()
+        while self._still_differing and len(self._remedies) < MOST_REMEDIES:
+            remedy = self._remedy_for_a_generator(self._still_differing) or self._remedy_from_the_ops()
             if remedy is None:
                 return
             self._remedies.append(remedy)
-            self._left = self._try(self._remedies)
+            self._still_differing = self._pair_that_differs_under(self._remedies)
 
     def _drop_needless_remedies(self) -> None:
         for remedy in self._remedies[:-1]:  # the last one made the difference
             fewer = [other for other in self._remedies if other is not remedy]
-            if self._try(fewer) is None:
+            if self._pair_that_differs_under(fewer) is None:
                 self._remedies = fewer
 
     def _remedy_for_a_generator(self, pair: Pair) -> Remedy | None:
@@ -144,7 +146,7 @@ class Inquiry:
             pair = differing_pair(self._rerun("watching every op", self._remedies, times=2, level="ops"))
             if pair is None:
                 continue
-            self._left = pair
+            self._still_differing = pair
             found = two_runs.contrast(pair.first, pair.second).op
             if found and found.is_nondeterministic:
                 return None if _has(self._remedies, Determinism) else Determinism(pair, found)
@@ -152,7 +154,7 @@ class Inquiry:
             return None if _has(self._remedies, FixedHashSeed) else FixedHashSeed(pair, entered_at)
         return None
 
-    def _try(self, remedies: list[Remedy]) -> Pair | None:
+    def _pair_that_differs_under(self, remedies: list[Remedy]) -> Pair | None:
         """Return two runs that still differ, if there are any."""
         times = len(self._laboratory.repeats)
         stage = self._original.difference.stage
@@ -234,7 +236,10 @@ class Inquiry:
 
 
 def _helped(remedy: Remedy, after: Difference) -> bool:
-    """Whether its cause was seen directly, or it put the first difference off."""
+    """Whether its cause was seen directly, or it moved the first difference on.
+
+    A seed adds no difference, so another stage of the same step can only be a later one.
+    """
     if isinstance(remedy, Determinism):
         return True
     before = remedy.shown_by.difference

@@ -34,17 +34,25 @@ def detect(run: Observed) -> Outcome:
 
 def _overlap_in(recording: Recording, ranks: Ranks) -> Finding | None:
     epochs = {rank: epochs_of(process) for rank, process in ranks.items()}
-    has_loaders = any(epoch.trained for theirs in epochs.values() for epoch in theirs)
-    across = None
-    for team in teams_of(ranks):
-        if has_loaders:
-            across = across or splits.leak(ranks, team, epochs) or _between_ranks(ranks, team, epochs)
-        else:
-            across = across or same_inputs.find(ranks, team)
+    across = _across_ranks(ranks, epochs)
     within = workers.find(recording, ranks, epochs)
     if across and within:  # a stream that nobody shards repeats in both ways
         across.notes.append(within.headline)
     return across or within
+
+
+def _across_ranks(ranks: Ranks, epochs: dict[int, list[Epoch]]) -> Finding | None:
+    has_loaders = any(epoch.trained for theirs in epochs.values() for epoch in theirs)
+    for team in teams_of(ranks):
+        if not has_loaders:
+            finding = same_inputs.find(ranks, team)
+        elif leak := splits.leak(ranks, team, epochs):
+            finding = leak  # ranks that split the data differently overlap too, but this is the cause
+        else:
+            finding = _between_ranks(ranks, team, epochs)
+        if finding:
+            return finding
+    return None
 
 
 def _between_ranks(ranks: Ranks, team: list[int], epochs: dict[int, list[Epoch]]) -> Finding | None:
@@ -62,7 +70,7 @@ def _between_ranks(ranks: Ranks, team: list[int], epochs: dict[int, list[Epoch]]
 
 def _in_one_epoch(ranks: Ranks, readers: list[int], epochs: list[Epoch], number: int) -> Finding | None:
     if any(epoch.sliced for epoch in epochs) or is_local(ranks[readers[0]], epochs[0]):
-        return None
+        return None  # the ranks slice each batch themselves, or do not average over it
     loader, by_index = epochs[0].loader, can_go_by_index(epochs)
     shares = [epoch.samples(by_index) for epoch in epochs]
     repeated = repetition(shares, by_index, _padding(epochs, by_index))

@@ -115,7 +115,9 @@ class Waiting:
     def _holdup(self, rank: int, place: int, partners: tuple[int, ...]) -> Holdup | None:
         call = self.pairing.call(rank, place)
         meeting = call.sequence, self.pairing.position[rank][place]
-        needs_all = partners is call.group.members  # then all get one answer: asking anew would be quadratic
+        # All calls of a collective lack the same ranks. They share one tuple, which `_follow_the_waits`
+        # knows again by its identity. Working it out for each call would be quadratic in the ranks.
+        needs_all = partners is call.group.members
         if needs_all and meeting in self._late:
             late = self._late[meeting]
         else:
@@ -212,7 +214,8 @@ class Waiting:
         while path[-1] not in path[:-1]:
             path.append(min(stuck.intersection(blockers[path[-1]].values())))
         loop = path[path.index(path[-1]) : -1]
-        calls = {at.rank: at.place for at in [*sorted(stuck, reverse=True), *loop]}  # the loop's own win
+        calls = {at.rank: at.place for at in sorted(stuck, reverse=True)}  # each rank's earliest
+        calls.update({at.rank: at.place for at in loop})  # unless it has one in the loop
         return Fault("cycle", dict(sorted(calls.items())), loop=tuple(at.rank for at in loop))
 
     def _follow_the_waits(self) -> tuple[dict[At, Holdup], dict[At, dict[int, At]]]:
