@@ -280,9 +280,8 @@ def test_save_replaces_only_what_it_saved(tmp_path):
     report.save_runs(Path("runs"))
     shutil.copytree("runs/1", "runs/20261225")
     report.runs[0].save("runs/2")
-    del report.runs[1:]
+    report = check(lambda: None, repeats=1)
     report.save_runs(Path("runs"))
     assert sorted(os.listdir("runs")) == ["1", "2", "20261225"]
-    report.runs *= 2
-    report.save_runs(Path("runs"))
+    check(lambda: None, repeats=2).save_runs(Path("runs"))
     assert [json.loads(Path(f"runs/{n}/run.json").read_text())["number"] for n in "123"] == [1, None, 3]

@@ -315,7 +315,7 @@ def uses_a_lock():
         (add_ranks, {"world_size": 0}, "world_size must be a whole number from 1 to 64, not 0"),
         (add_ranks, {"world_size": 65}, "from 1 to 64"),
         (add_ranks, {"world_size": "2"}, "whole number"),
-        (add_ranks, {"world_size": 64, "backend": "nccl"}, "NCCL needs a GPU for each of 64 ranks"),
+        (add_ranks, {"backend": "nccl"}, "needs a GPU, and torch finds none"),
         (add_ranks, {"watch": "all"}, "watch must be one of"),
         (add_ranks, {"timeout": -1}, "timeout must be"),
         (add_ranks, {"env": {"RANK": "3"}}, "env cannot set RANK"),

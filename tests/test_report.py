@@ -152,7 +152,7 @@ def test_runs_that_differ_get_curves_from_what_they_printed_and_a_map():
     html, _, statuses = evidence_for("unseeded")
     assert statuses["Runs repeat bit for bit"] == "failed"
     assert statuses["Replicas hold the same weights"] == "passed"
-    assert statuses["Ranks train on different samples"] == "not checked"
+    assert statuses["Ranks train on different samples"] == "passed"  # with no loader, by their inputs
     assert 'alt="printed loss on rank 0' in html
     assert 'alt="the runs first differ in the initial weights' in html
 

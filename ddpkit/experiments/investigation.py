@@ -27,10 +27,7 @@ EXPERIMENTS: dict[Question, Callable[[Laboratory], Outcome | None]] = {
     questions.REPEAT: repeat.ask,
     questions.EPOCH: shorten.ask,
 }
-REHEARSAL_LIMITS = (
-    "this was a rehearsal on the CPU: it cannot show CUDA's atomics and kernels, NCCL's own faults, "
-    "GPU memory, or tensors on the wrong device"
-)
+REHEARSAL_LIMITS = "this was a rehearsal on the CPU: it cannot show CUDA's atomics and kernels, or GPU memory"
 
 
 @dataclass

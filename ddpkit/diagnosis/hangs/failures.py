@@ -36,8 +36,9 @@ def culprits(ranks: Ranks) -> list[Process]:
     failed = [process for process in ranks.values() if process.state == "failed" and not lost_a_peer(process)]
     # A launcher terminates the others once one has failed, and workers of a dead rank go with it.
     own = [process for process in failed if process.end or process.exit_code not in (-signal.SIGTERM, None)]
-    if not own and any(map(lost_a_peer, ranks.values())):  # then that is what the launcher ended them for
-        return []
+    has_launcher = any(process.start.role != "rank" for process in failed)  # ours sends no SIGTERM
+    if not own and has_launcher and any(map(lost_a_peer, ranks.values())):
+        return []  # the lost connection is what the launcher ended them for
     return sorted(own or failed, key=lambda process: process.end.time if process.end else 0)
 
 

@@ -211,7 +211,11 @@ def layer_table(a: Recording, b: Recording) -> list[dict[str, Any]]:
     """For each rank, step and parameter: whether its gradient, and its weights after the step, differ."""
     rows = []
     for rank, x, y in rank_pairs(a, b):
-        for ours, theirs in zip(x.all(Step), y.all(Step)):
+        their_steps = {step.step: step for step in y.all(Step)}  # a thinned record has gaps
+        for ours in x.all(Step):
+            theirs = their_steps.get(ours.step)
+            if theirs is None:
+                continue
             gradients = zip(split_hashes(ours.grads), split_hashes(theirs.grads))
             weights = zip(split_hashes(ours.after), split_hashes(theirs.after))
             for name, (our_grad, their_grad), (our_weight, their_weight) in zip(
