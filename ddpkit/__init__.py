@@ -14,12 +14,14 @@ if TYPE_CHECKING:
     from .api.in_rank import device, log, seed_everything
     from .api.launch import launch
     from .api.run import JobFailed, Run, load
+    from .notebook.live.ranks import Ranks
     from .notebook.panel import explore
     from .records.finding import Finding
 
 __all__ = [
     "Finding",
     "JobFailed",
+    "Ranks",
     "Run",
     "check",
     "compare",
@@ -37,6 +39,7 @@ _HOMES = {
     "api.compare": ["compare"],
     "api.in_rank": ["device", "log", "seed_everything"],
     "api.launch": ["launch"],
+    "notebook.live.ranks": ["Ranks"],
     "notebook.panel": ["explore"],
     "records.finding": ["Finding"],
     "api.run": ["JobFailed", "Run", "load"],
@@ -54,3 +57,10 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     return __all__
+
+
+def load_ipython_extension(shell: Any) -> None:
+    """`%load_ext ddpkit` adds the cell magic `%%ranks`."""
+    from .notebook.live.magic import register
+
+    register(shell)

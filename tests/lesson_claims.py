@@ -6,6 +6,8 @@ import re
 CLAIMS = {
     "00": [
         r"the notebook's visitors: \[\]",
+        r"\[rank 1\] weight 20.0, gradient 2.0",
+        r"\[ranks 0.*\] weight 10.0, gradient (1.5|2.0)",
         r"accuracy on held-back images: 9\d",
         "the replicas are equal: True",
         "ok: no fault found in 2 runs",
@@ -25,6 +27,9 @@ CLAIMS = {
         "rank 0 waits in broadcast while rank 1 waits in barrier",
         "the broadcast returned",
         r"\[('stopped after epoch \d+'), \1\]",
+        r"error\[collective-mismatch\].*rank 0 waits in all_reduce",
+        "still training",
+        "the same on every rank",
         r"error\[collective-mismatch\].*averaging gradients",
         r"\['2 steps', '3 steps'\]",
         r"error\[collective-mismatch\].*wrapper's forward",

@@ -23,6 +23,10 @@ def run_cell(source, name, namespace):
         magic, _, text = source.partition("\n")
         Path(magic.split()[1]).write_text(text + "\n")
         return
+    if source.startswith("%%ranks"):
+        namespace["ranks"].execute(source.removeprefix("%%ranks"))
+        return
+    source = source.replace("%load_ext ddpkit", "")
     linecache.cache[name] = (len(source), None, source.splitlines(keepends=True), name)
     body = ast.parse(source).body
     shown = body.pop().value if body and isinstance(body[-1], ast.Expr) else None

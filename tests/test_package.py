@@ -77,7 +77,7 @@ def test_diagnosis_needs_no_torch_and_no_processes():
 
 @pytest.mark.fast
 def test_the_public_names():
-    names = "Finding JobFailed Run check compare device explore launch load log ops seed_everything"
+    names = "Finding JobFailed Ranks Run check compare device explore launch load log ops seed_everything"
     assert dir(ddpkit) == names.split()
     assert all(callable(getattr(ddpkit, name)) for name in ddpkit.__all__ if name != "ops")
 

@@ -67,3 +67,9 @@ def _dropped_lines(number: int, compiled: list[str]) -> int:
 
 def _blank_at_top(lines: Iterable[str]) -> int:
     return len(list(itertools.takewhile(lambda line: not line.strip(), lines)))
+
+
+def running_cell_number() -> int:
+    """The number in brackets beside the cell that is running; 0 outside IPython."""
+    history = getattr(getattr(_shell(), "history_manager", None), "input_hist_raw", [""])
+    return len(history) - 1

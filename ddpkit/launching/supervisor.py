@@ -116,7 +116,7 @@ class Supervisor:
         changed = next_diagnosis = time.monotonic()
         running_since = proved = None
         while True:
-            grew = self._poll()
+            grew = self.poll()
             now = time.monotonic()
             if grew:
                 changed, undiagnosed = now, True
@@ -147,7 +147,7 @@ class Supervisor:
             age = now - (running_since or self.began)
             time.sleep(min(LONGEST_NAP, SHORTEST_NAP + NAP_SHARE * age))
 
-    def _poll(self) -> bool:
+    def poll(self) -> bool:
         """Hear of exits first: by then the journal holds all that the process wrote."""
         for nursery in self.loan.nurseries:
             self._hear(nursery)
@@ -201,6 +201,10 @@ class Supervisor:
         children = max(ranks, so_far) if ranks else 2 * so_far
         return children - so_far + (1 + children) * self.job.runs_to_come
 
+    def hear_of_exits(self) -> None:
+        for nursery in set(self.nurseries):
+            self._hear(nursery)
+
     def _hear(self, nursery: pool.Nursery) -> None:
         try:
             while nursery.connection.poll():
@@ -246,7 +250,7 @@ class Supervisor:
 
     def ask_for_stacks(self) -> None:
         with suppress(RuntimeError):
-            self._poll()
+            self.poll()
         stacks.request([p for p in self.recording.processes if self._is_live(p)], self.folder)
 
     def _is_live(self, process: Process) -> bool:

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from ..records.calls import Site
-from . import groups, keys, loops, models, routes, sites
+from . import groups, holding, keys, loops, models, routes, sites
 from .internals import arguments_of, place_of, private, redispatcher, reduce_op_of
 from .journal import MOST_DEFINITIONS, journal
 from .lifecycle import summarize
@@ -150,7 +150,10 @@ def _kernel(name: str) -> Callable[..., Any]:
                 private("engine").queue_callback(_end_of_backward)
             _buckets.places.append(place)
             _buckets.gpu = gpu
-        result = redispatch(keyset & onward, *args)
+        if holding.hold:
+            result = holding.hold(call.description, functools.partial(redispatch, keyset & onward, *args))
+        else:
+            result = redispatch(keyset & onward, *args)
         if batch is not None:
             batch.places.append(place)
             batch.gpu = gpu
@@ -295,6 +298,11 @@ def _note_wait(work: Any, timed: bool) -> None:
 def _end_of_backward() -> None:
     """DDP waits for its buckets in C++, just after this callback."""
     _write_wait(_buckets, models.backward_site)
+    _buckets.places = []
+
+
+def forget_backward() -> None:
+    """For a backward pass that will never reach its end."""
     _buckets.places = []
 
 

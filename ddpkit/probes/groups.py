@@ -8,7 +8,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from . import environment, lifecycle, routes, sites
+from . import environment, holding, lifecycle, routes, sites
 from .internals import place_of
 from .journal import journal
 from .patching import Observation, observe
@@ -54,6 +54,8 @@ def _declare(name: str, members: list[int], backend: str) -> None:
 
 def _issue_once(**call: Any) -> None:
     journal.issue(b"%d\n" % journal.define_once("call", **call, site=sites.here()))
+    if holding.hold and call["op"] != "init_process_group":
+        holding.hold(call, lambda: None)
 
 
 def _on_init(*args: Any, **kwargs: Any) -> Observation:

@@ -143,3 +143,15 @@ def in_compiled_call() -> bool:
 def local_shard(dtensor: Any) -> Any:
     """`to_local()` without a trip through autograd."""
     return dtensor._local_tensor
+
+
+def reset_reducer(ddp: Any) -> None:
+    """Have a DDP model forget a pass that broke off, and agree on its buckets anew."""
+    ddp._has_rebuilt_buckets = False
+    ddp.reducer._reset_state()
+    ddp.require_forward_param_sync = True
+
+
+def source_rank_of(work: Any) -> int:
+    """Who sent what a receive from any rank has got."""
+    return int(work._source_rank())

@@ -4,17 +4,16 @@ import json
 import os
 import select
 import socket
-import tempfile
 import threading
 from collections.abc import Callable
 from contextlib import suppress
 
 from ...probes.changes import AGREED
 from ...probes.seccomp import Action, PausedCall
+from ..sockets import socket_folder
 
 TICK_MILLISECONDS = 100
 LONGEST_MESSAGE = 1 << 16
-LONGEST_SOCKET_FOLDER = 70  # a socket's whole path has to fit in about 100 bytes
 
 
 class Listener:
@@ -22,8 +21,7 @@ class Listener:
 
     def __init__(self, allows: Callable[[Action, list[str]], bool], tick: Callable[[], None]) -> None:
         self._allows, self._tick = allows, tick
-        short_enough = len(tempfile.gettempdir()) <= LONGEST_SOCKET_FOLDER
-        self._folder = tempfile.TemporaryDirectory(prefix="ddpkit-", dir=None if short_enough else "/tmp")
+        self._folder = socket_folder()
         self.address = os.path.join(self._folder.name, "guard")
         self._server = socket.create_server(self.address, family=socket.AF_UNIX)
         self._journal_folders: set[str] = set()

@@ -1,0 +1,241 @@
+"""Live ranks: they keep their state from cell to cell, also through a deadlock."""
+
+import os
+import signal
+import subprocess
+import sys
+import threading
+
+import pytest
+import torch
+from support import eventually, is_gone, only_error, sources
+
+import ddpkit
+from ddpkit.notebook.live import conversation
+from ddpkit.notebook.live.magic import chosen_ranks
+from ddpkit.notebook.live.messages import TensorPreview
+from ddpkit.notebook.live.showing import tensor_table
+
+SET_UP = """
+torch.manual_seed(rank)
+layers = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.BatchNorm1d(8), torch.nn.Linear(8, 1))
+model = torch.nn.parallel.DistributedDataParallel(layers, bucket_cap_mb=1e-5)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+pair = dist.new_group([0, 1])
+x = torch.ones(2)
+
+def step(module=model):
+    optimizer.zero_grad()
+    module(torch.randn(5, 4)).square().mean().backward()
+    optimizer.step()
+"""
+STILL_WORKS = """
+y = torch.tensor([rank + 1.0])
+dist.all_reduce(y)
+dist.all_reduce(y, group=pair)
+dist.send(y + 1, 1) if rank == 0 else dist.recv(y, 0)
+for _ in range(3):
+    step()
+y.item(), kept
+"""
+
+
+@pytest.fixture(scope="module")
+def ranks():
+    with ddpkit.Ranks(device="cpu", timeout=100) as live:
+        live.execute(SET_UP)
+        yield live
+
+
+def failure(ranks, code, chosen=None):
+    with pytest.raises(ddpkit.JobFailed) as failed:
+        ranks.execute(code, chosen)
+    return failed.value.run
+
+
+def assert_still_works(ranks, kept):
+    run = ranks.execute(STILL_WORKS)
+    assert (run.results, run.findings) == ([(6.0, kept), (7.0, kept)], [])
+
+
+BROKEN = {
+    "broadcast against barrier": ("if rank == 0: dist.broadcast(x, 0)\ndist.barrier()", "waits in barrier"),
+    "one rank alone": ("if rank: dist.all_reduce(x, group=pair)", "rank 0 finished"),
+    "sizes": ("dist.all_reduce(torch.ones(rank + 1))", "different sizes"),
+    "splits": ("dist.all_to_all_single(torch.ones(2), torch.ones(2), [1, 1], [2, 0])", "different splits"),
+    "both send first": ("dist.send(x, 1 - rank)\ndist.recv(x, 1 - rank)", "wait for each other"),
+    "an isend that nobody takes": ("if rank == 0: work = dist.isend(x, 1)", "rank 1 finished"),
+    "a send of another size": ("dist.recv(torch.ones(3), 0) if rank else dist.send(x, 1)", "different sizes"),
+    "a group on one rank": ("if rank == 0: dist.new_group([0, 1])", "new_group"),
+    "a step on one rank": ("if rank == 0: step()", "rank 1 finished"),
+    "a backward on one rank": (
+        "loss = model(torch.randn(5, 4)).sum()\nif rank: loss.backward()",
+        "backward()",
+    ),
+    "a typo": ("loss = model(torch.randn(5, 4)).sum()\n(loss if rank else los).backward()", "NameError"),
+    "cleanup that communicates": (
+        "try:\n    if rank: dist.all_reduce(x)\nfinally:\n    dist.barrier()",
+        "waits in",
+    ),
+    "async calls out of order": (
+        "for group in [pair, None][:: 1 - 2 * rank]: dist.all_reduce(x, group=group, async_op=True)",
+        "even with async_op=True",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", BROKEN)
+def test_a_deadlock_ends_the_cell_and_not_the_ranks(ranks, name):
+    code, words = BROKEN[name]
+    [finding] = failure(ranks, f"kept = {name!r}\n{code}").findings
+    assert words in str(finding)
+    assert finding.locations
+    assert_still_works(ranks, name)
+
+
+def test_a_backward_that_stops_between_buckets(ranks):
+    code = """kept = 1
+hook = layers[0].weight.register_hook(lambda grad: 1 / rank and None)
+try:
+    step()
+finally:
+    hook.remove()
+"""
+    assert "ZeroDivisionError" in only_error(failure(ranks, code), "rank-failed").headline
+    assert_still_works(ranks, 1)
+
+
+def test_a_deadlock_does_not_wait_for_a_rank_that_is_busy_elsewhere():
+    with ddpkit.Ranks(3, device="cpu") as three:
+        code = "import time\ntime.sleep(1000) if rank == 2 else dist.all_reduce(torch.ones(rank + 1))"
+        only_error(failure(three, code), "collective-mismatch")
+        assert three.execute("x = torch.ones(1); dist.all_reduce(x); x.item()").results == [3, 3, 3]
+
+
+def test_allow_failure_shows_the_finding_and_returns_the_run(capsys):
+    with ddpkit.Ranks(device="cpu", allow_failure=True) as lenient:
+        assert lenient.execute("if rank: dist.barrier()").outcome == "failed"
+    assert capsys.readouterr().out.startswith("error[collective-mismatch]")
+
+
+def test_an_interrupt_ends_the_cell(ranks, tmp_path):
+    def interrupt():
+        eventually((tmp_path / "busy").exists)
+        os.kill(os.getpid(), signal.SIGINT)
+
+    threading.Thread(target=interrupt).start()
+    with pytest.raises(KeyboardInterrupt):
+        ranks.execute(f"kept = 2\nwhile rank: open({str(tmp_path / 'busy')!r}, 'w').close()\ndist.barrier()")
+    assert_still_works(ranks, 2)
+
+
+def test_sends_that_are_posted_before_they_are_waited_for(ranks):
+    code = """
+got = torch.zeros(1)
+ops = [dist.P2POp(dist.isend, torch.tensor([rank + 5.0]), 1 - rank), dist.P2POp(dist.irecv, got, 1 - rank)]
+for work in dist.batch_isend_irecv(ops):
+    work.wait()
+words = [None, None]
+dist.all_gather_object(words, "hi" * rank)
+got.item(), words, dist.recv(x) if rank else dist.send(x, 1)
+"""
+    assert ranks.execute(code).results == [(6, ["", "hi"], None), (5, ["", "hi"], 0)]
+
+
+def test_a_traceback_shows_the_lines_of_the_cells(ranks):
+    ranks.execute("def half(value):\n    return 1 / value")
+    finding = only_error(failure(ranks, "\nhalf(0)"), "rank-failed")
+    assert sources(finding).startswith("return 1 / value | half(0)")
+    assert [at.line for at in finding.locations[:2]] == [2, 2]
+
+
+def test_values_move_both_ways(ranks):
+    ranks["lr"] = 0.5
+    ranks.execute("scaled = torch.ones(2) * lr * rank")
+    assert [value.tolist() for value in ranks["scaled"]] == [[0, 0], [0.5, 0.5]]
+    assert isinstance(ranks["model"][1], torch.nn.Sequential)
+    ranks.execute("only_here = 1", 1)
+    assert ranks["only_here"] == [None, 1]
+    with pytest.raises(KeyError, match="no rank has"):
+        ranks["absent"]
+    with pytest.raises(ValueError, match="cannot send `pair`"):
+        ranks["pair"]
+    with pytest.raises(ValueError, match="cannot send `lock`"):
+        ranks["lock"] = threading.Lock()
+
+
+def test_equal_output_is_shown_once(ranks, capsys):
+    ranks.execute("print('same')")
+    ranks.execute("print('own', rank); display('shown'); rank")
+    shown = ["[ranks 0, 1] same", "[rank 0] own 0", "[rank 1] own 1", "[ranks 0, 1] 'shown'"]
+    assert capsys.readouterr().out.splitlines() == [*shown, "[rank 0] 0", "[rank 1] 1"]
+
+
+def test_drift_is_reported_under_the_cell_that_caused_it_and_no_other(ranks):
+    equalise = "for p in model.parameters(): dist.broadcast(p.data, 0)"
+    finding = only_error(ranks.execute("step(model.module)"), "replica-drift")
+    assert "went around the DDP wrapper" in finding.headline
+    assert ranks.execute("step()").findings == ranks.execute(equalise).findings == []
+    assert "0.bias" in str(only_error(ranks.execute("layers[0].bias.data += 1", 1), "replica-drift"))
+    assert ranks.execute(equalise).findings == []
+
+
+def test_a_cells_run_saves_and_a_loader_outlives_its_cell(ranks, tmp_path):
+    ranks.execute("batches = iter(torch.utils.data.DataLoader(torch.randn(8, 4), 4)); next(batches);")
+    run = ranks.execute("next(batches); step(); ddpkit.log(loss=1.0); x")
+    run.save(tmp_path)
+    assert ddpkit.compare(run, tmp_path).identical
+    assert list(run.calls.op).count("all_reduce") >= 2
+
+
+@pytest.mark.parametrize(
+    ("code", "words"),
+    [
+        ("import os\nif rank: os.kill(os.getpid(), 9)\ndist.barrier()", "rank 1 was killed by SIGKILL"),
+        (
+            "import ctypes\nwhile rank: ctypes.PyDLL(None).pthread_mutex_lock(lock)",
+            "rank 1 is stuck in native",
+        ),
+    ],
+)
+def test_a_rank_that_is_lost_says_so_and_spares_other_ranks(ranks, code, words, monkeypatch):
+    monkeypatch.setattr(conversation, "PATIENCE", 0.5)
+    with ddpkit.Ranks(device="cpu", timeout=1) as doomed:
+        pids = doomed.execute(
+            "import os, ctypes; lock = ctypes.create_string_buffer(64); os.getpid()"
+        ).results
+        headline = failure(doomed, code).findings[0].headline
+        assert (words in headline, "start again with ddpkit.Ranks()" in headline) == (True, True)
+        assert all(map(is_gone, pids))
+        with pytest.raises(ValueError, match=words):
+            doomed.execute("1")
+    ranks["kept"] = 3
+    assert_still_works(ranks, 3)
+
+
+def test_in_plain_ipython_and_killing_it_leaves_no_process():
+    cells = ["%load_ext ddpkit", "%%ranks 1\nimport os\nprint('pids', os.getpid(), os.getppid())", "input()"]
+    code = (
+        f"from IPython import InteractiveShell as S\nfor cell in {cells!r}: S.instance().run_cell(cell, True)"
+    )
+    with subprocess.Popen([sys.executable, "-c", code], stdin=-1, stdout=-1, text=True) as shell:
+        line = shell.stdout.readline()
+        shell.kill()
+    assert line.startswith("[rank 1] pids")
+    eventually(lambda: all(is_gone(int(pid)) for pid in line.split()[-2:]))
+
+
+@pytest.mark.fast
+def test_a_table_shows_the_elements_that_differ():
+    ours = TensorPreview([4, 5], "float32", [1.0] * 20, "a")
+    theirs = TensorPreview([4, 5], "float32", [1.0] * 19 + [1.0000001], "b")
+    table = tensor_table({0: ours, 1: theirs, 2: ours})
+    assert ([row.who for row in table.rows], table.columns[-1]) == (["ranks 0, 2", "rank 1"], "[3, 4]")
+    assert table.as_text().endswith("1  *1.0000001\nthe ranks differ in 1 of 20 elements")
+
+
+@pytest.mark.fast
+def test_the_magic_takes_ranks_as_people_type_them():
+    assert [chosen_ranks(line) for line in ("", "0", "[0, 2-3]  # some")] == [None, [0], [0, 2, 3]]
+    with pytest.raises(ValueError, match="not 'first'"):
+        chosen_ranks("first")
