@@ -149,6 +149,10 @@ def test_a_traceback_shows_the_lines_of_the_cells(ranks):
     assert [at.line for at in finding.locations[:2]] == [2, 2]
 
 
+def test_code_may_be_indented_or_have_windows_line_ends(ranks):
+    assert ranks.execute("\r\n    größe = rank + 1\r\n    größe\r\n").results == [1, 2]
+
+
 def test_values_move_both_ways(ranks):
     ranks["lr"] = 0.5
     ranks.execute("scaled = torch.ones(2) * lr * rank")

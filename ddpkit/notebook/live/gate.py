@@ -163,7 +163,7 @@ class HeldTransfer(dist.Work):
 
 def _ask_for(call: dict[str, Any], number: int) -> Ask:
     op, group = call["op"], call["group"]
-    signature = (call.get("dtype"), call.get("sizes"))
+    signature: tuple[Any, ...] = (call.get("dtype"), call.get("sizes"))
     if op not in POINT_TO_POINT:
         signature += (op, call.get("root"), call.get("reduce"), call.get("ranks"))
     addressing = {name: call[name] for name in ("peer", "tag", "sends", "receives") if name in call}
