@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -15,6 +16,7 @@ from pathlib import Path
 import nbformat
 import pytest
 import torch
+from bs4 import BeautifulSoup
 
 from ddpkit.cli import doctor, main
 from ddpkit.course import load_digits, predict
@@ -62,7 +64,10 @@ def test_init_copies_the_course_and_never_overwrites(tmp_path, capsys):
     third.symlink_to(tmp_path / "elsewhere")
     assert main(["init", str(folder)]) == 0
     assert first.read_text() == "my work"
-    assert second.read_bytes() == lessons()[1].read_bytes()
+    copied, original = nbformat.read(second, 4), nbformat.read(lessons()[1], 4)
+    nbformat.validate(copied)
+    assert [cell.source for cell in copied.cells] == [cell.source for cell in original.cells]
+    assert not any(cell.get("outputs") or cell.get("execution_count") for cell in copied.cells)
     assert not (tmp_path / "elsewhere").exists()
     assert "copied 1 file to" in capsys.readouterr().out
 
@@ -79,12 +84,12 @@ def test_a_file_is_not_a_folder(command, tmp_path, capsys):
 def test_the_missing_extra_is_named(command, module, tmp_path, capsys, monkeypatch):
     monkeypatch.setitem(sys.modules, module, None)
     assert main([command, str(tmp_path / "new")]) == 2
-    assert "pip install 'ddpkit[lab]'" in capsys.readouterr().err
+    assert 'pip install ".[lab]"' in capsys.readouterr().err
     assert not (tmp_path / "new").exists()
 
 
 def test_lab_serves_the_default_folder_with_jupyters_options(tmp_path):
-    options = ["--no-browser", "--allow-root", "--ip=127.0.0.1", "--port=0", "--IdentityProvider.token=ours"]
+    options = ["--no-browser", "--ip=127.0.0.1", "--port=0", "--IdentityProvider.token=ours"]
     private = {name: str(tmp_path / name) for name in ("JUPYTER_RUNTIME_DIR", "JUPYTER_CONFIG_DIR")}
     with subprocess.Popen(
         [*DDPKIT, "lab", *options], cwd=tmp_path, env=os.environ | private, stderr=subprocess.PIPE, text=True
@@ -129,6 +134,29 @@ def test_doctor_fails_with_a_remedy_and_goes_on(tmp_path, monkeypatch, capsys):
     )
 
 
+@pytest.mark.parametrize("program", ["false", "true", "no-such-compiler", ""])
+def test_doctor_takes_no_other_program_for_a_compiler(program, monkeypatch):
+    monkeypatch.setenv("CXX", program)
+    assert doctor.compiler().state == "warn"
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="needs g++")
+def test_doctor_finds_a_real_compiler(monkeypatch):
+    monkeypatch.setenv("CXX", "g++")
+    assert doctor.compiler() == doctor.Result("ok", "g++")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux withholds cores")
+def test_doctor_counts_only_the_cores_that_it_may_use():
+    allowed = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {min(allowed)})
+    try:
+        result = doctor.resources()
+    finally:
+        os.sched_setaffinity(0, allowed)
+    assert (result.state, result.detail.partition(",")[0]) == ("warn", "1 CPU core")
+
+
 def test_doctor_on_other_systems():
     assert (doctor.system("darwin").state, doctor.system("win32").state) == ("warn", "FAIL")
     assert "WSL2" in doctor.system("win32").remedy
@@ -139,7 +167,18 @@ def test_handouts_run_a_lesson_and_export_it(tmp_path):
     assert 'href="06_data_sharding.html"' in (tmp_path / "index.html").read_text()
     page = (tmp_path / "06_data_sharding.html").read_text()
     assert page.count("✓ passed") == 2
+    assert re.findall(r'href="(\w+)\.(?:html|ipynb)"', page) == ["index"]
+
+
+def test_a_handout_folds_the_answer_and_links_to_what_was_made():
+    notebook = nbformat.read(lessons()[6], 4)
+    page = handout(notebook, solutions=False)
     assert 'href="07_capstone.html"' in page
+    assert "07_capstone" not in handout(notebook, solutions=False, left_out=["07_capstone"])
+    folds = BeautifulSoup(page, "html.parser").select("details.answer")
+    assert len(folds) == 2
+    assert all(fold.img and not fold.h2 and "Predict, then" not in fold.text for fold in folds)
+    assert "Each rank cut its share from another deck" in folds[1].text
 
 
 def test_handouts_refuse_an_unknown_lesson(tmp_path, capsys):

@@ -2,6 +2,7 @@
 
 import argparse
 import importlib.metadata
+import os
 import platform
 import re
 import sys
@@ -47,8 +48,13 @@ def system(name: str = sys.platform) -> Result:
     return Result("FAIL", detail, "use Linux; on Windows, run `wsl --install` and install ddpkit inside WSL2")
 
 
+def _usable_cores() -> int:
+    """Without those that taskset or a container's cpuset withholds."""
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else psutil.cpu_count() or 1
+
+
 def resources() -> Result:
-    cores, free = psutil.cpu_count() or 1, psutil.virtual_memory().available / 1e9
+    cores, free = _usable_cores(), psutil.virtual_memory().available / 1e9
     detail = f"{count(cores, 'CPU core')}, {free:.1f} GB of memory free"
     if free < LEAST_GIGABYTES:
         return Result("warn", detail, f"free {LEAST_GIGABYTES} GB: close other programs and idle kernels")

@@ -65,6 +65,8 @@ def tidied(notebook: Any) -> Any:
         for output in cell.get("outputs", []):
             if "data" in output:
                 kinds = [kind for kind in STATIC_TYPES if kind in output.data]
+                if "image/png" in kinds and "text/html" in kinds:
+                    kinds.remove("text/html")  # the same figure again
                 output.data = {kind: INCIDENTAL.sub("", output.data[kind]) for kind in kinds}
             if outputs and output.output_type == "stream" and outputs[-1].get("name") == output.name:
                 outputs[-1].text += output.text  # how a stream was cut up is a matter of timing

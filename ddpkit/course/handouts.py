@@ -5,13 +5,14 @@ import html
 import os
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
 from ..notebook.kernel import need_lab_extra
 from ..records.errors import BadInput
 from .executing import chosen_lessons, execute
+from .folding import fold_at_marks, with_answers_marked
 
 # nbconvert's full templates load scripts from CDNs, so we take its bare body and bring the page.
 PAGE = """<!DOCTYPE html>
@@ -30,11 +31,13 @@ def export_course(folder: Path, numbers: Sequence[str], solutions: bool) -> Path
         raise BadInput(f"cannot make the folder {folder}: {error.strerror}") from None
     if not os.access(folder, os.W_OK):
         raise BadInput(f"cannot write to {folder}: it is read-only")
+    left_out = [lesson.stem for lesson in chosen_lessons([]) if lesson not in lessons]
     items = []
     for number, lesson in enumerate(lessons, 1):
         print(f"running {lesson.stem} ({number} of {len(lessons)})", file=sys.stderr, flush=True)
         notebook = execute(lesson)
-        (folder / f"{lesson.stem}.html").write_text(handout(notebook, solutions), encoding="utf-8")
+        page = handout(notebook, solutions, left_out)
+        (folder / f"{lesson.stem}.html").write_text(page, encoding="utf-8")
         items.append(f'<p><a href="{lesson.stem}.html">{html.escape(_title(notebook))}</a></p>')
     title = "When DDP hangs, drifts or will not reproduce" + ", with solutions" * solutions
     index = folder / "index.html"
@@ -42,8 +45,8 @@ def export_course(folder: Path, numbers: Sequence[str], solutions: bool) -> Path
     return index
 
 
-def handout(notebook: Any, solutions: bool) -> str:
-    """An executed lesson as one self-contained page."""
+def handout(notebook: Any, solutions: bool, left_out: Collection[str] = ()) -> str:
+    """An executed lesson as one self-contained page, with no link to the lessons that are `left_out`."""
     from nbconvert import HTMLExporter
 
     shown = copy.deepcopy(notebook)
@@ -52,9 +55,12 @@ def handout(notebook: Any, solutions: bool) -> str:
         for cell in shown.cells:
             if "spoiler" in cell.metadata.get("tags", []):
                 cell.outputs = []
+        shown.cells = with_answers_marked(shown.cells)
     body, _ = HTMLExporter(template_name="basic", exclude_anchor_links=True).from_notebook_node(shown)
+    for stem in left_out:
+        body = re.sub(rf'(?s)<a href="{stem}\.ipynb">(.*?)</a>', r"\1", body)
     body = re.sub(r'href="(\d\d_\w+)\.ipynb"', r'href="\1.html"', body)
-    return _page(_title(notebook), '<p><a href="index.html">All lessons</a></p>' + body)
+    return _page(_title(notebook), '<p><a href="index.html">All lessons</a></p>' + fold_at_marks(body))
 
 
 def _title(notebook: Any) -> str:

@@ -2,7 +2,7 @@
 
 import functools
 import os
-import shutil
+import subprocess
 import sys
 import tempfile
 from collections.abc import MutableMapping
@@ -28,9 +28,14 @@ def _device(value: Any) -> str:
 
 
 def find_compiler() -> str | None:
-    """The name of the C++ compiler that torch.compile would use on the CPU, if it is installed."""
+    """The name of the C++ compiler that torch.compile would use on the CPU, if it works."""
     name = os.environ.get("CXX", "clang++" if sys.platform == "darwin" else "g++")
-    return os.path.basename(name) if shutil.which(name) else None
+    list_macros = [name, "-x", "c++", "-E", "-dM", os.devnull]
+    try:
+        macros = subprocess.run(list_macros, stdin=subprocess.DEVNULL, capture_output=True, timeout=30).stdout
+    except (OSError, subprocess.TimeoutExpired):
+        return None
+    return os.path.basename(name) if b"#define __cplusplus" in macros else None
 
 
 def work_in_scratch_folder() -> None:

@@ -1,5 +1,6 @@
 """`ddpkit init` and `ddpkit lab`: a learner's own copy of the course."""
 
+import json
 import os
 import sys
 from collections.abc import Sequence
@@ -22,7 +23,7 @@ def copy_course(folder: Path) -> str:
             for file in sorted(filter(Path.is_file, source.rglob("*"))):
                 relative = file.relative_to(source)
                 if not any(part.startswith((".", "__")) for part in relative.parts):
-                    if _create(home / relative, file.read_bytes()):
+                    if _create(home / relative, _for_a_learner(file)):
                         copied += 1
                     else:
                         kept += 1
@@ -31,6 +32,17 @@ def copy_course(folder: Path) -> str:
         raise BadInput(f"cannot copy the lessons to {folder}: {cause}") from None
     done = f"copied {count(copied, 'file')} to {folder}"
     return f"{done}, and left {kept} already there" if kept else done
+
+
+def _for_a_learner(file: Path) -> bytes:
+    """A notebook loses its outputs, which would answer each question before it is asked."""
+    if file.suffix != ".ipynb":
+        return file.read_bytes()
+    notebook = json.loads(file.read_bytes())
+    for cell in notebook["cells"]:
+        if cell["cell_type"] == "code":
+            cell.update(outputs=[], execution_count=None)
+    return (json.dumps(notebook, indent=1, ensure_ascii=False) + "\n").encode()
 
 
 def _create(file: Path, content: bytes) -> bool:
@@ -60,6 +72,8 @@ def open_lab(arguments: Sequence[str]) -> NoReturn:
     }
     given = {option.partition("=")[0] for option in options}
     defaults = [f"{name}={value}" for name, value in ours.items() if name not in given]
+    if os.geteuid() == 0 and not given & {"--allow-root", "--ServerApp.allow_root"}:
+        defaults.append("--allow-root")  # rented containers have no other user; the token still guards it
     # `!ddpkit` and Jupyter's terminals should find this environment even if it was never activated.
     os.environ["PATH"] = os.pathsep.join(
         [os.path.dirname(sys.executable), os.environ.get("PATH", os.defpath)]

@@ -15,8 +15,6 @@ from . import palette
 if TYPE_CHECKING:
     import jinja2
 
-    from .style import Picture
-
 
 def render(macro: str, *arguments: Any, file: str = "parts.html", **named: Any) -> str:
     return str(getattr(_environment().get_template(file).module, macro)(*arguments, **named)).strip()
@@ -43,5 +41,5 @@ def _environment() -> "jinja2.Environment":
     return environment
 
 
-def _data_uri(figure: "Picture") -> str:
-    return "data:image/png;base64," + base64.b64encode(figure.png()).decode()
+def _data_uri(png: bytes) -> str:
+    return "data:image/png;base64," + base64.b64encode(png).decode()

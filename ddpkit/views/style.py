@@ -9,6 +9,7 @@ from matplotlib.layout_engine import ConstrainedLayoutEngine
 from PIL import Image
 
 from ..records.printable import printable
+from . import markup
 from .palette import FAINT, MUTED, rank_colour
 
 MARKERS = ("o", "s", "^", "D", "v", "P", "X")
@@ -20,7 +21,7 @@ PNG_COLOURS = 160  # a palette makes the file a third of the size, and notebooks
 
 
 class Picture(Figure):
-    """A figure that shows itself in a notebook. It brings its own white ground, so any theme suits it."""
+    """A figure that shows itself in a notebook. It is drawn on white, and a dark theme darkens it."""
 
     def png(self) -> bytes:
         drawn, small = io.BytesIO(), io.BytesIO()
@@ -37,6 +38,11 @@ class Picture(Figure):
 
     def _repr_png_(self) -> tuple[bytes, dict[str, int]]:
         return self.png(), {"width": self.shown_width}
+
+    def _repr_mimebundle_(self, **wishes: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+        """Only the HTML can follow the theme. The PNG is for whatever shows no HTML."""
+        png, size = self._repr_png_()
+        return {"text/html": markup.render("image", self, png), "image/png": png}, {"image/png": size}
 
     @property
     def caption(self) -> str:

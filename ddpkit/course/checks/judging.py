@@ -1,6 +1,5 @@
 """What all checks share: the result that a learner sees, and running an attempt without a live view."""
 
-import base64
 import html
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -13,6 +12,7 @@ from ...experiments.options import Options, prepare
 from ...launching.supervisor import run_job
 from ...launching.targets import function_job
 from ...records.finding import Finding, errors_in
+from ...views import markup
 from ...views.palette import GOOD, UNSURE
 from ..cards import card, folded, prose
 
@@ -39,9 +39,7 @@ class Grade:
     def _repr_html_(self) -> str:
         body = _table(self.rows) if self.rows else ""
         if self.figure:
-            source = "data:image/png;base64," + base64.b64encode(self.figure.png()).decode()
-            width = self.figure.shown_width
-            body += f'<img src="{source}" width="{width}" style="max-width:100%" alt="yours and the target">'
+            body += markup.render("image", self.figure)
         if self.findings:
             text = html.escape("\n\n".join(map(str, self.findings)))
             body += folded("Show the diagnosis", f'<pre style="white-space:pre-wrap;margin:0">{text}</pre>')
