@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ...records.errors import BadInput
-from . import atomics, capstone, deadlocks, drift, hooks, seeding, sharding, tour
+from . import atomics, capstone, deadlocks, drift, hooks, printing, seeding, sharding, tour
 from .judging import Grade, NotYet
 
 CHECKS: dict[str, Callable[[Any, dict[str, Any]], Grade]] = {
@@ -30,8 +30,15 @@ def grade(exercise: str, attempt: Any, **launch_options: Any) -> Grade:
     """Run an attempt at an exercise. Whatever it does wrong, the answer is "not yet" and not an error."""
     if exercise not in CHECKS:
         raise BadInput(f"there is no exercise {exercise!r}; the exercises are {', '.join(CHECKS)}")
+    with printing.collected() as printed:
+        result = _run_check(exercise, attempt, {"world_size": 2, **launch_options})
+    result.printed = printed
+    return result
+
+
+def _run_check(exercise: str, attempt: Any, options: dict[str, Any]) -> Grade:
     try:
-        return CHECKS[exercise](attempt, {"world_size": 2, **launch_options})
+        return CHECKS[exercise](attempt, options)
     except NotYet as shortfall:
         return shortfall.grade
     except Exception as error:  # an attempt may raise or return anything

@@ -13,18 +13,26 @@ ORDERS = 20
 ONE_RANK = {"world_size": 1, "device": "cpu"}
 
 
+def _in_many_orders(attempt: Any, values: torch.Tensor, generator: torch.Generator) -> list[float]:
+    return [float(attempt(values[torch.randperm(len(values), generator=generator)])) for _ in range(ORDERS)]
+
+
 def steady_sum(attempt: Any, options: dict[str, Any]) -> Grade:
     generator = torch.Generator().manual_seed(0)
     # Sizes that span twelve powers of ten, so that even float64 has to round.
     values = torch.randn(10_000, generator=generator) * 10 ** (
         12 * torch.rand(10_000, generator=generator) - 9
     )
-    sums = [float(attempt(values[torch.randperm(len(values), generator=generator)])) for _ in range(ORDERS)]
+    # Huge terms that cancel leave float64's rounding where rounding the result again cannot hide it.
+    huge = 1e15 * torch.randn(100, generator=generator)
+    cancelling = torch.cat([values, huge, -huge / 2, -huge / 2])
+    sums = _in_many_orders(attempt, values, generator)
+    results = max(len(set(sums)), len(set(_in_many_orders(attempt, cancelling, generator))))
     target = math.fsum(values.tolist())
-    rows: list[Row] = [("the sum", sums[0], target), (f"results in {ORDERS} orders", len(set(sums)), 1)]
+    rows: list[Row] = [("the sum", sums[0], target), (f"results in {ORDERS} orders", results, 1)]
     if not close(sums[0] / 10, target / 10):
         raise NotYet("that is not the sum of the values", rows)
-    if len(set(sums)) > 1:
+    if results > 1:
         raise NotYet("the result still depends on the order of the values", rows)
     return Grade(True, f"the same bits in all {ORDERS} orders", rows)
 

@@ -1,19 +1,53 @@
 """The check of lesson 07: the script must be healthy, and must still be a DDP job that learns."""
 
+import math
 import re
 from typing import Any
 
-from ...api.run import recording_of
-from ...records.events import Batch
+from ...api.run import Run, recording_of
+from ...records.events import Batch, Optimizer
 from ...records.finding import errors_in
+from . import printing
 from .judging import Grade, NotYet, Row, check
 
 LEAST_EPOCHS, LEAST_ACCURACY = 2, 0.8
 
 
+def _shares_its_loss(run: Run) -> bool:
+    calls = recording_of(run).ranks[0].calls
+    sharing = [call for call in calls if call.origin == "user" and re.search("reduce|gather", call.op)]
+    return bool(sharing) and "loss" in run.output[0].lower()
+
+
+def _learns_a_temperature(run: Run) -> bool:
+    optimizers = recording_of(run).ranks[0].all(Optimizer)
+    return any(math.prod(parameter.shape) == 1 for one in optimizers for parameter in one.parameters)
+
+
+# Deleting what is at fault ends the fault too. `keeps=` names what a script must still do.
+PURPOSES = {
+    "mean loss": (_shares_its_loss, "prints the mean of all the ranks' losses"),
+    "temperature": (_learns_a_temperature, "learns its temperature"),
+}
+
+
+def require_purpose(run: Run, keeps: str) -> None:
+    is_kept, purpose = PURPOSES[keeps]
+    if not is_kept(run):
+        raise NotYet(f"no fault is left, but the script no longer {purpose}")
+
+
+def _own_lines(output: str) -> str:
+    """Without Gloo's greeting, and without a traceback, which the diagnosis has in short."""
+    before_traceback = re.split(r"(?m)^.*Traceback \(most recent call last\)", output)[0]
+    return re.sub(r"\[Gloo\].*\n", "", before_traceback)
+
+
 def script(attempt: Any, options: dict[str, Any]) -> Grade:
+    keeps = options.pop("keeps", None)
     report = check(attempt, options)
     run = report.runs[0]
+    printing.keep([_own_lines(output) for output in run.output])
     if not report.ok:
         # The headline would give the answer away, so it stays folded.
         state = "finishes, but something is wrong" if run.outcome == "finished" else "does not finish"
@@ -28,4 +62,6 @@ def script(attempt: Any, options: dict[str, Any]) -> Grade:
     ]
     if score < LEAST_ACCURACY or epochs < LEAST_EPOCHS or len(set(batches)) < len(batches):
         raise NotYet("no fault is left, but the script no longer trains as it was meant to", rows)
+    if keeps:
+        require_purpose(run, keeps)
     return Grade(True, f"`{attempt}` is healthy, repeats bit for bit and learns the digits", rows)

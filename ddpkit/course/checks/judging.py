@@ -12,9 +12,11 @@ from ...experiments.options import Options, prepare
 from ...launching.supervisor import run_job
 from ...launching.targets import function_job
 from ...records.finding import Finding, errors_in
+from ...records.printable import printable
 from ...views import markup
 from ...views.palette import GOOD, UNSURE
 from ..cards import card, folded, prose
+from . import printing
 
 if TYPE_CHECKING:
     from ...views.style import Picture
@@ -32,12 +34,17 @@ class Grade:
     rows: Sequence[Row] = ()
     findings: Sequence[Finding] = ()
     figure: "Picture | None" = None
+    printed: Sequence[str] = ()
 
     def __repr__(self) -> str:
-        return f"{'passed' if self.passed else 'not yet'}: {self.message}"
+        verdict = f"{'passed' if self.passed else 'not yet'}: {self.message}"
+        return "\n".join([verdict, *map(printable, self.printed)])
 
     def _repr_html_(self) -> str:
         body = _table(self.rows) if self.rows else ""
+        if self.printed:
+            text = html.escape(printable("\n".join(self.printed)))
+            body += f'<pre style="white-space:pre-wrap;margin:6px 0 0 0">{text}</pre>'
         if self.figure:
             body += markup.render("image", self.figure)
         if self.findings:
@@ -73,8 +80,9 @@ def close(value: Any, target: float) -> bool:
 
 def launch(job: Callable[..., Any], options: dict[str, Any], *args: Any) -> Run:
     """Run `job(rank, world_size, *args)` in real ranks. A fault in it ends the check."""
-    prepared = function_job(job, {"timeout": PATIENCE, **options, "args": args})
-    run = Run(run_job(prepared, _Silence().update))
+    with printing.overheard(job) as overheard:
+        prepared = function_job(overheard, {"timeout": PATIENCE, **options, "args": args})
+        run = Run(run_job(prepared, _Silence().update))
     if run.outcome == "interrupted":
         raise KeyboardInterrupt
     faults = errors_in(run.findings) if run.outcome == "finished" else run.findings

@@ -53,21 +53,29 @@ def epochs_of(attempt: Any, options: dict[str, Any]) -> Grade:
     return Grade(True, "each image once in each epoch, and a new deal every time", figure=figure)
 
 
-def _score(rank: int, world_size: int, attempt: Any, wrong: list[int]) -> float:
+def _score(rank: int, world_size: int, attempt: Any, wrong: list[int]) -> tuple[float, int]:
+    """The accuracy, and how many images this rank gave to the model."""
     labels = torch.arange(HELD_BACK, device=device()) % 10
     guesses = labels.clone()
     guesses[wrong] = (guesses[wrong] + 1) % 10
     # The "images" are the logits themselves, so the true accuracy is known.
-    return float(attempt(nn.Identity(), TensorDataset(torch.eye(10, device=device())[guesses], labels)))
+    dataset = TensorDataset(torch.eye(10, device=device())[guesses], labels)
+    model, batch_sizes = nn.Identity(), []
+    model.register_forward_hook(lambda module, inputs, logits: batch_sizes.append(logits.numel() // 10))
+    return float(attempt(model, dataset)), sum(batch_sizes)
 
 
 def exact_accuracy(attempt: Any, options: dict[str, Any]) -> Grade:
     rows = []
     for wrong in ([0, 6, 12], [5, 9, 20, 21, 22]):
-        scores = launch(_score, options, attempt, wrong).results
+        scores, shares = zip(*launch(_score, options, attempt, wrong).results)
         target = 1 - len(wrong) / HELD_BACK
         worst = max(scores, key=lambda score: abs(score - target))
         rows.append((f"{HELD_BACK - len(wrong)} of {HELD_BACK} right", worst, target))
     if not all(close(score, target) for _, score, target in rows):
         raise NotYet("not every rank has the accuracy in which each image counts exactly once", rows)
+    if max(shares) >= HELD_BACK:
+        raise NotYet(
+            f"the accuracy is right, but one rank scores all {HELD_BACK} images; share the work", rows
+        )
     return Grade(True, "every rank has the exact accuracy", rows)
