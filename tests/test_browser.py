@@ -171,6 +171,7 @@ def test_an_interrupt_shows_the_stacks_and_the_next_launch_works(lab):
     expect(output).to_contain_text("hello from 1")
     lab.command("notebook:interrupt-kernel")
     expect(output).to_contain_text("KeyboardInterrupt")
+    expect(output.locator(".ddpkit-finding")).to_contain_text("note[interrupted]")
     expect(output.locator(".ddpkit-finding")).to_contain_text("stack of rank 1")
     expect(output.locator(".ddpkit-finding")).to_contain_text("dist.barrier()")
     expect(run_cell(lab, "after")).to_contain_text("error[replica-drift]")

@@ -139,6 +139,22 @@ def test_the_line_that_goes_around_the_wrapper_is_shown():
     assert "model.module(batch())" in sources(only_error(ddpkit.launch(job), "replica-drift"))
 
 
+def test_the_forward_call_is_shown_when_it_goes_through_another_name():
+    def job(rank, world_size):
+        model, optimizer = setup(rank)
+        inner = model.module
+        for _ in range(2):
+            with torch.no_grad():
+                inner(-batch())
+            output = inner(batch())
+            output.sum().backward()
+            optimizer.step()
+
+    shown = sources(only_error(ddpkit.launch(job), "replica-drift"))
+    assert "output = inner(batch())" in shown
+    assert "inner(-batch())" not in shown
+
+
 def batch_norm(rank, world_size):
     model, optimizer = setup(rank, lambda: nn.Sequential(net(), nn.BatchNorm1d(2)), broadcast_buffers=False)
     for _ in range(3):

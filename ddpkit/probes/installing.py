@@ -5,6 +5,7 @@ import os
 import wrapt
 
 from . import (
+    bypass,
     children,
     collectives,
     deferred,
@@ -68,3 +69,4 @@ def _watch_compiler(dynamo: object) -> None:
     observe(*place_of("compile_graph"), operations.on_compile)
     observe(*place_of("use_compiler"), operations.on_compiler_use)
     observe(*place_of("use_compiler"), inputs.on_compiler_use)
+    observe(*place_of("use_compiler"), bypass.on_compiler_use)

@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ..records.calls import Site
-from . import deferred, groups, inputs, schedule, sites
+from . import bypass, deferred, groups, inputs, schedule, sites
 from .fingerprint import Round, fingerprint_of, leaves
 from .internals import private
 from .journal import journal
@@ -99,6 +99,7 @@ def _note_reach() -> None:
 def _on_forward(ddp: Any, *args: Any, **kwargs: Any) -> Observation:
     if ddp not in wrappers:  # a copy of a wrapped model
         return
+    bypass.on_wrapper_forward()
     given = (args, kwargs)
     first = next((leaf for leaf in leaves(given) if isinstance(leaf, torch.Tensor) and leaf.ndim), None)
     with Round(settings.watches("steps") and schedule.wants_data()) as taken:
@@ -144,5 +145,8 @@ def _on_backward(*args: Any, **kwargs: Any) -> Observation:
         return
     _follow_inputs()
     backward_site = sites.here()
-    journal.write("backward", site=backward_site, around=_reached_around.pop() if _reached_around else ())
+    fields = {"around": _reached_around.pop() if _reached_around else ()}
+    if settings.watches("steps") and (forward_site := bypass.on_backward(wrappers)):
+        fields["bypass"] = forward_site
+    journal.write("backward", site=backward_site, **fields)
     yield

@@ -11,7 +11,8 @@ from .calls import Site
 
 FORMAT = 1  # what a journal begins in
 NEWEST_FORMAT = 2  # what it moves to, once it has a `page` or a `digests` line
-SITE_FIELDS = ("site", "around", "scheduler", "seeded_at", "split", "fetch", "walk")  # written as a site's id
+# Each is written as a site's id.
+SITE_FIELDS = ("site", "around", "bypass", "scheduler", "seeded_at", "split", "fetch", "walk")
 BY_HAND = "by hand"  # the `type` of the optimizer that stands for updates written without one
 HASH_WIDTH = 16  # hex digits of one tensor's fingerprint, in a step's joined fingerprints
 
@@ -167,6 +168,7 @@ class Forward(Event):
 @event("backward")
 class Backward(Event):
     around: Site = ()  # where `.module` was last used
+    bypass: Site = ()  # the forward call that went around the wrapper, in the few passes that look for it
 
 
 @event("gradients")

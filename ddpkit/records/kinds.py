@@ -106,8 +106,8 @@ TIMED_OUT = Kind(
     question=None,
     lesson="02",
     file="hangs.timed_out",
-    explanation="""The time limit passed, or the job was interrupted, and no cause was proved. The finding
-        holds every rank's stack. Look at the rank that the others wait for: it may only be slow, or it may
+    explanation="""The time limit passed, and no cause was proved. The finding holds every rank's stack.
+        Look at the rank that the others wait for: it may only be slow, or it may
         wait on something that ddpkit cannot see, such as a file, a queue or a store.""",
     broken="""
         while not os.path.exists("ready"):  # nobody writes it
@@ -116,6 +116,17 @@ TIMED_OUT = Kind(
         if rank == 0:
             prepare_data()
         dist.barrier()""",
+)
+INTERRUPTED = Kind(
+    name="interrupted",
+    severity="note",
+    question=None,
+    lesson="02",
+    file="hangs.interrupted",
+    explanation="""You stopped the job, and no cause was proved. The finding holds every rank's stack. If you
+        stopped it because it stood still, look at the rank that the others wait for.""",
+    broken=TIMED_OUT.broken,
+    mended=TIMED_OUT.mended,
 )
 DATA_OVERLAP = Kind(
     name="data-overlap",

@@ -39,23 +39,25 @@ def printed_lines(recording: Recording, most: int) -> list[Line]:
     talkers = [process for process in recording.processes if process.output.size]
     talkers.sort(key=lambda process: -1 if process.rank is None else process.rank)
     share = max(2, most // max(1, min(len(talkers), MOST_RANKS)))
+    has_failed = recording.info.outcome in ("failed", "timed-out")  # then launch raises, unless told not to
+    kept_in = "run.output, if you launch with allow_failure=True" if has_failed else "run.output"
     lines = []
     for process in talkers[:MOST_RANKS]:
-        tail = _without_traceback(process, process.output.tail(share + LONGEST_TRACEBACK))
+        tail = _without_traceback(process, process.output.tail(share + LONGEST_TRACEBACK), kept_in)
         if len(tail) > share or process.output.size > TAIL_BYTES:
-            tail = ["… earlier lines are in run.output", *tail[-share:]]
+            tail = [f"… earlier lines are in {kept_in}", *tail[-share:]]
         lines += [Line(process.rank, label_of(process), clipped(line)) for line in tail]
     if others := [process.rank or 0 for process in talkers[MOST_RANKS:]]:
-        lines.append(Line(None, "…", f"the lines of {name_ranks(others)} are in run.output"))
+        lines.append(Line(None, "…", f"the lines of {name_ranks(others)} are in {kept_in}"))
     return lines
 
 
-def _without_traceback(process: Process, lines: list[str]) -> list[str]:
+def _without_traceback(process: Process, lines: list[str], kept_in: str) -> list[str]:
     """The finding has the short form. The long one is mostly library frames, or a peer's lost connection."""
     starts = [n for n, line in enumerate(lines) if line.endswith("Traceback (most recent call last):")]
     if not starts or process.state != "failed":
         return lines
-    return [*lines[: starts[0]], "… its traceback is in run.output"]
+    return [*lines[: starts[0]], f"… its traceback is in {kept_in}"]
 
 
 def rank_lines(recording: Recording, standing: Standing) -> list[Line]:

@@ -2,7 +2,7 @@
 
 from ...records.calls import Site
 from ...records.events import Stack
-from ...records.finding import name_ranks
+from ...records.finding import Finding, name_ranks
 from ...records.kinds import TIMED_OUT
 from ...records.outcomes import Failed, Outcome, Passed
 from ...records.process import Process
@@ -14,15 +14,17 @@ LOOK_AT_THE_SLOWEST = "a slow rank is not a fault: see what the rank that others
 
 
 def detect(run: Observed) -> Outcome:
-    recording, info = run.recording, run.recording.info
-    if run.standing.fatal or info.outcome not in ("timed-out", "interrupted"):
+    info = run.recording.info
+    if run.standing.fatal or info.outcome != "timed-out":
         return Passed("the job was not cut short")
-    if info.outcome == "interrupted":
-        finding = TIMED_OUT.finding("the job was interrupted, and no cause was proved")
-        finding.help = LOOK_AT_THE_SLOWEST
-    else:
-        finding = TIMED_OUT.finding(f"the job passed its {info.timeout:g} s limit, and no cause was proved")
-        finding.help = f"{LOOK_AT_THE_SLOWEST}, or allow more time"
+    finding = TIMED_OUT.finding(f"the job passed its {info.timeout:g} s limit, and no cause was proved")
+    finding.help = f"{LOOK_AT_THE_SLOWEST}, or allow more time"
+    add_where_ranks_stood(finding, run)
+    return Failed([finding])
+
+
+def add_where_ranks_stood(finding: Finding, run: Observed) -> None:
+    recording = run.recording
     finding.notes = run.standing.waits[:MOST_WAITS]
 
     watched = list(recording.ranks.values()) or recording.processes[:1]
@@ -33,7 +35,6 @@ def detect(run: Observed) -> Outcome:
         finding.locations += process.locate(stack_of(process))
     finding.ranks = ranks_of(busy)
     finding.notes += map(_shown_stack, by_stack.values())
-    return Failed([finding])
 
 
 def _shown_stack(alike: list[Process]) -> str:

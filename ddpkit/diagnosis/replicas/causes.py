@@ -166,11 +166,13 @@ def _gradient_cause(process: Process, step: Step, model: object) -> Cause:
         )
     was_used_up = forward and any(forward.event.order < one.event.order for one in backwards[:-1])
     if forward is None or (was_used_up and not last.elements):
+        # The probe looks for the forward call only once a pass has gone around, so a later pass has it.
+        bypasses = [one.bypass for one in process.all(Backward) if one.bypass and one.site == last.site]
         return Cause(
             "the forward pass went around the DDP wrapper, so backward() averaged no gradients",
             "call the wrapper that DDP returns, "
             "and move whatever you call on the inner model into its forward()",
-            [last.around or process.site_of_last(Model), last.site],
+            [last.around or process.site_of_last(Model), *bypasses[:1], last.site],
             "only the wrapper's forward arms the all-reduce in the backward pass that follows",
         )
     expected = sum(wrapped.elements for wrapped in process.all(Model) if wrapped.id == model)
