@@ -76,7 +76,9 @@ def test_a_near_miss(exercise, attempt, why):
 def test_a_script_that_only_says_it_learned_does_not_pass(tmp_path):
     script = tmp_path / "empty.py"
     script.write_text("import torch.distributed as d\nd.init_process_group('gloo')\nprint('accuracy 0.99')\n")
-    assert "no longer trains" in repr(grade("script", script))
+    result = grade("script", script)
+    assert "no longer trains" in result.message
+    assert "[rank 0] accuracy 0.99" in result.printed
 
 
 def test_what_an_attempt_says_stays_text():

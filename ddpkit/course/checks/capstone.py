@@ -11,6 +11,8 @@ from . import printing
 from .judging import Grade, NotYet, Row, check
 
 LEAST_EPOCHS, LEAST_ACCURACY = 2, 0.8
+CRASH = re.compile(r"^.*(?:Traceback \(most recent call last\)|terminate called)", re.MULTILINE)
+TORCHS_LINE = re.compile(r"^\[(?:Gloo\]|rank\d+\]:|[WE]\d{3}).*\n?", re.MULTILINE)
 
 
 def _shares_its_loss(run: Run) -> bool:
@@ -38,9 +40,8 @@ def require_purpose(run: Run, keeps: str) -> None:
 
 
 def _own_lines(output: str) -> str:
-    """Without Gloo's greeting, and without a traceback, which the diagnosis has in short."""
-    before_traceback = re.split(r"(?m)^.*Traceback \(most recent call last\)", output)[0]
-    return re.sub(r"\[Gloo\].*\n", "", before_traceback)
+    """Without torch's own messages, and without a crash, which the diagnosis has in short."""
+    return TORCHS_LINE.sub("", CRASH.split(output)[0])
 
 
 def script(attempt: Any, options: dict[str, Any]) -> Grade:
