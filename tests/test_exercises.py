@@ -1,5 +1,6 @@
 """Near misses: attempts that look right must hear "not yet", and why. test_lessons.py runs the solutions."""
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -39,7 +40,9 @@ def sync_every_batch(model, batches):
 
 
 def reseeding_noise(seed, rank):
-    return lambda images: torch.randn(images.shape, generator=torch.Generator().manual_seed(seed + rank))
+    return lambda images: (
+        images + 0.1 * torch.from_numpy(np.random.default_rng(seed + rank).random(images.shape))
+    )
 
 
 def stale_epochs(dataset, rank, epochs):
