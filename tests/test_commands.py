@@ -24,6 +24,9 @@ fault, rank = os.environ.get("FAULT"), int(os.environ["RANK"])
 if fault == "early" and rank == 1:
     sys.exit(3)
 dist.init_process_group("nccl" if fault == "cuda" else "gloo")
+if fault == "cuda":
+    torch.cuda.set_device(rank)
+    torch.set_default_device("cuda")
 torch.manual_seed(rank)
 model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
 optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
