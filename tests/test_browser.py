@@ -1,5 +1,6 @@
 """The panel and the live view in real JupyterLab. One server and one kernel serve all the tests."""
 
+import re
 from pathlib import Path
 
 import nbformat
@@ -10,6 +11,9 @@ from nbconvert import HTMLExporter
 from playwright.sync_api import expect
 
 import ddpkit
+from ddpkit.course.handouts import handout
+from ddpkit.notebook.files import lessons
+from ddpkit.views import page
 
 pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="needs chromium on PATH")
 
@@ -38,7 +42,8 @@ def run_cell(lab, name):
 
 class Panel:
     def __init__(self, output):
-        self.output, self.verdict = output, output.locator(".ddpkit-outcome")
+        self.output = output.locator(".ddpkit-panel")
+        self.verdict = self.output.locator(".ddpkit-outcome")
 
     def button(self, name):
         return self.output.get_by_role("button", name=name, exact=True)
@@ -134,12 +139,13 @@ def test_a_double_click_starts_one_comparison(lab, panel):
     assert (lab.folder / "tally").read_text() == "ran\n" * 2
 
 
-def test_an_export_of_a_live_panel_shows_the_first_comparison(lab, panel):
+def test_an_export_of_a_live_panel_shows_the_last_comparison(lab, panel):
+    panel.run("none", "drift")
     lab.save()
     saved = nbformat.read(lab.folder / "tests.ipynb", 4)
     assert "widgets" not in saved.metadata
     html, _ = HTMLExporter(template_name="basic").from_notebook_node(saved)
-    assert "A and B differ" in html
+    assert "error[replica-drift]" in html
     assert 'alt="loss on rank 0' in html
 
 
@@ -194,3 +200,51 @@ def test_an_untrusted_output_keeps_its_form_and_its_dollar_signs(lab):
         assert output.locator("img").evaluate("image => image.decode().then(() => image.naturalWidth)") > 0
         expect(output.locator("mjx-container")).to_have_count(1)  # MathJax has been here
         expect(output).to_contain_text("it costs $5 and $6")
+
+
+def test_a_figure_darkens_with_the_theme(lab, panel):
+    figure = panel.tab("Curves").locator("img")
+    expect(figure).to_have_css("filter", "none")
+    lab.page.emulate_media(color_scheme="dark")
+    expect(figure).to_have_css("filter", re.compile("invert"))
+    lab.page.emulate_media(color_scheme="light")
+    expect(figure).to_have_css("filter", "none")
+
+
+def test_a_handout_fits_a_phone_and_unfolds_its_answers(lab):
+    with lab.another_tab() as phone:
+        phone.page.set_viewport_size({"width": 390, "height": 800})
+        for lesson in lessons():
+            phone.page.set_content(handout(nbformat.read(lesson, 4), solutions=False))
+            for fold in phone.page.locator(".answer").all():
+                expect(fold.locator(".output_area:visible")).to_have_count(0)
+                fold.locator("summary").first.click()
+                expect(fold.locator(".output_area:visible")).not_to_have_count(0)
+            assert phone.page.evaluate("document.documentElement.scrollWidth") == 390, lesson.name
+
+
+def test_a_report_fits_a_phone(lab):
+    run = ddpkit.launch(shown_jobs.train, kwargs={"fault": "drift"})
+    section = page.Section("faulty", "a fault", [], run.findings, [run._recording], [])
+    body = page.body("faulty", [section], {"script": "train.py", "sha256": "f" * 64}, "ddpkit " + "x" * 99)
+    with lab.another_tab() as phone:
+        phone.page.set_viewport_size({"width": 390, "height": 800})
+        phone.page.set_content(page.page("report", body))
+        assert phone.page.evaluate("document.documentElement.scrollWidth") == 390
+
+
+def test_a_panel_that_lost_its_kernel_shows_its_last_result(lab, panel):
+    """It comes last, because it restarts the kernel that the others share."""
+    panel.run("none", "none")
+    cell = lab.output(list(CELLS).index("panel"))
+    saved = cell.locator(".ddpkit-saved")
+    expect(saved).to_contain_text("A and B are bit-identical")
+    expect(saved).to_be_hidden()
+    lab.save()
+    lab.page.evaluate("window.jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
+    expect(saved).to_be_visible()
+    expect(panel.output).to_be_hidden()
+    lab.open("tests.ipynb")
+    expect(cell).to_contain_text("model not found")
+    expect(cell.get_by_text("model not found")).to_be_hidden()
+    expect(saved.get_by_text("A and B are bit-identical")).to_be_visible()

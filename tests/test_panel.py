@@ -1,16 +1,20 @@
 """The A/B panel without a browser: its controls, its verdicts, and its static form under papermill."""
 
 import json
+import re
 import sys
+import threading
 from pathlib import Path
 
 import nbformat
 import papermill
 import pytest
+import torch
 from shown_jobs import train
 
 import ddpkit
-from ddpkit.notebook import controls
+from ddpkit.notebook import controls, sides
+from ddpkit.notebook.panel import Experiment
 from ddpkit.records.errors import BadInput
 
 
@@ -70,6 +74,30 @@ def test_a_side_that_fails_is_a_result_and_is_not_compared():
     shown = repr(ddpkit.explore(train, {"fault": ["raise", "none"]}))
     assert shown.startswith("A failed and B finished, so they were not compared")
     assert "rank 1 raised ValueError: out of luck" in shown
+
+
+def test_an_unseeded_side_is_named_and_one_run_says_what_it_cannot_show():
+    def draw(rank, world_size, seeded):
+        if seeded:
+            torch.manual_seed(0)
+        ddpkit.log(drawn=torch.rand(()))
+
+    _, a, b = re.split(r"(?m)^[AB] \(", repr(ddpkit.explore(draw, {"seeded": True})))
+    assert "in the ranks of B, torch's CPU generator was never seeded" in b
+    assert "no fault found" not in b
+    assert "unseeded-rng" not in a
+    assert "Not checked: whether A repeats itself" in a
+
+
+def test_a_side_whose_turn_never_came_does_not_show_the_round_before():
+    experiment, stop = Experiment(train, controls.parse({"lr": [0.1, 0.2]}), {}), threading.Event()
+    assert experiment.run_both(lambda *progress: None, stop)
+    stop.set()
+    assert not experiment.run_both(lambda *progress: None, stop)
+    shown = sides.verdict_text(experiment.sides, sides.judge(*experiment.sides))
+    assert shown.startswith("A was stopped and B did not run")
+    assert "note[interrupted]" in shown
+    assert "finished" not in shown
 
 
 def test_papermill_gets_one_static_output_and_no_widget_state(tmp_path, monkeypatch):

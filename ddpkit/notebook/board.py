@@ -3,6 +3,7 @@
 Results are set as the values of HTML widgets, which is safe from any thread; `with output:` is not.
 """
 
+import uuid
 from collections.abc import Callable
 from typing import Any
 
@@ -39,14 +40,16 @@ class Board:
         for number, tab in enumerate(TABS):
             self.tabs.set_title(number, tab)
         buttons = widgets.HBox([self.run, self.again, self.stop], layout={"margin": "6px 0"})
+        self.css_class = f"ddpkit-panel-{uuid.uuid4().hex}"
         self.root = widgets.VBox(
             [self._grid(), buttons, self.outcome, self.tabs], layout={"max_width": "920px"}
         )
-        self.root.add_class("ddpkit-panel")
+        self.root.add_class("ddpkit-panel").add_class(self.css_class)
         self._enable_buttons()
 
     def _grid(self) -> Any:
-        cells = [widgets.HTML(), *(widgets.HTML(f"<b>Side {side}</b>") for side in SIDES)]
+        corner = widgets.HTML(markup.render("hiding_saved", self.css_class, file="panel.html"))
+        cells = [corner, *(widgets.HTML(f"<b>Side {side}</b>") for side in SIDES)]
         for control, *inputs in zip(self._controls, *self._inputs.values()):
             cells += [widgets.HTML(markup.render("name", control.name, file="panel.html")), *inputs]
         columns = "max-content minmax(0, 260px) minmax(0, 260px)"

@@ -75,11 +75,14 @@ class Experiment:
     ) -> bool:
         """One after the other, so that neither disturbs the other's threads. Return whether both ran out."""
         for side in self.sides:
+            side.has_run = False
+        for side in self.sides:
             recording = run_job(self.jobs[side.name], partial(progress, side), stop)
             run = Run(recording)
             self.runs[side.name].append(run)
             side.recordings.append(recording)
             side.findings.append(run.findings)
+            side.has_run = True
             if run.outcome == "interrupted":
                 return False
         return True
@@ -147,8 +150,10 @@ class LivePanel(Panel):
         self._switching = threading.Lock()  # keeps the buttons in step with that
         self._board = Board(experiment.controls, self._run, self._run_again, self._stop.set)
         self._succeed_earlier_panels()
-        self._bundle |= self._board.reference
-        self._screen.show(self._bundle)
+        self._has_results = False
+        self._screen.show({"text/plain": "", "text/html": "", **self._board.reference})
+        self._saved_screen = notebook.Screen()
+        self._save(sides.unfinished_bundle())
         self._start(afresh=False)
 
     @property
@@ -156,6 +161,11 @@ class LivePanel(Panel):
         """As on show, under "A" and "B". It waits for a comparison under way, so that Run All works."""
         self._idle.wait()
         return self._experiment.runs
+
+    def _save(self, bundle: dict[str, str]) -> None:
+        """What an export shows, and the notebook itself once the kernel has gone."""
+        self._saved_screen.show(sides.saved_bundle(bundle, self._board.css_class))
+        self._bundle = bundle | self._board.reference
 
     def _succeed_earlier_panels(self) -> None:
         """Running a cell again clears its old panel, and with it the only button that could stop that job."""
@@ -218,11 +228,9 @@ class LivePanel(Panel):
         verdict = sides.judge(*both)
         board.outcome.value = sides.verdict_html(both, verdict)
         telling = sides.telling_tab(both, verdict)
-        first = "text/html" not in self._bundle
-        if first:
+        if not self._has_results:
             board.turn_to(telling)
+        self._has_results = True
         for tab in sorted(sides.TABS, key=lambda tab: tab != sides.TABS[board.tabs.selected_index or 0]):
             board.pages[tab].value = sides.tab_html(tab, both, verdict)
-        if first:  # what an export of this notebook will show
-            self._bundle = sides.static_bundle(both, verdict, board.pages[telling].value) | board.reference
-            self._screen.show(self._bundle)
+        self._save(sides.static_bundle(both, verdict, board.pages[telling].value))

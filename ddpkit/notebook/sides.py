@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
+from ..diagnosis.repeats import unseeded_rng
 from ..diagnosis.repeats.differences import Difference
 from ..diagnosis.repeats.likeness import likeness
-from ..diagnosis.repeats.two_runs import contrast, difference_in, findings_for
+from ..diagnosis.repeats.suspects import suspects
+from ..diagnosis.repeats.two_runs import contrast, difference_in, findings_for, gaps
 from ..records.finding import Finding, count, errors_in
-from ..records.kinds import RUNS_DIFFER
+from ..records.kinds import RUNS_DIFFER, UNSEEDED_RNG
 from ..records.recording import Recording
 from ..views import curves, maps, markup, status, text
 from ..views.results import tone_of
@@ -25,6 +27,7 @@ class Side:
     settings: str
     recordings: list[Recording] = field(default_factory=list)
     findings: list[list[Finding]] = field(default_factory=list)
+    has_run: bool = False  # in the latest round; Stop can end a round before this side's turn
 
     @property
     def finished(self) -> list[Recording]:
@@ -32,7 +35,7 @@ class Side:
 
     @property
     def outcome(self) -> str:
-        outcome = text.outcome_of(self.recordings[-1]) if self.recordings else "did not run"
+        outcome = text.outcome_of(self.recordings[-1]) if self.has_run else "did not run"
         return "was stopped" if outcome == "interrupted" else outcome
 
 
@@ -45,6 +48,7 @@ class Verdict:
     detail: str = ""
     findings: list[Finding] = field(default_factory=list)
     difference: Difference | None = None
+    blame: dict[str, Finding] = field(default_factory=dict)  # causes that lie in one side, by its name
 
 
 def judge(a: Side, b: Side) -> Verdict:
@@ -64,34 +68,57 @@ def judge(a: Side, b: Side) -> Verdict:
     detail = f"The first difference is {difference}"
     detail += f", at {difference.location}" if difference.location else ""
     detail += f"; the values differ {difference.size}" if difference.size else ""
-    return Verdict("differs", "A and B differ", detail + ".", findings, difference)
+    blame = _unseeded_sides(a, b) if any(map(UNSEEDED_RNG.includes, findings)) else {}
+    findings = [finding for finding in findings if not UNSEEDED_RNG.includes(finding)]
+    return Verdict("differs", "A and B differ", detail + ".", findings, difference, blame)
+
+
+def _unseeded_sides(a: Side, b: Side) -> dict[str, Finding]:
+    unseeded = [one for one in suspects(a.recordings[-1], b.recordings[-1]) if one.reason != "varying"]
+    blame = {}
+    for side in (a, b):
+        if own := [one for one in unseeded if one.recording is side.recordings[-1]]:
+            finding = unseeded_rng.describe([one for one in own if one.reason == own[0].reason])
+            finding.headline = f"in the ranks of {side.name}, " + finding.headline.partition("because ")[2]
+            if own[0].reason == "never":
+                finding.notes.append("a seed that is set in the notebook's kernel does not reach the ranks")
+            blame[side.name] = finding
+    return blame
 
 
 def repeatability(side: Side) -> tuple[str, str] | None:
-    """A tone and a sentence, once there are two whole runs to compare."""
+    """A tone and a sentence, with what the side's whole runs cannot show."""
     runs = side.finished
-    if len(runs) < 2:
+    if not runs:
         return None
+    if len(runs) == 1:
+        unknown = f"whether {side.name} repeats itself, or depends on hash order"
+        return "inconclusive", f"Not checked: {unknown}. One run cannot show that; ddpkit.check can."
     differences = (difference_in(runs[0], other) for other in runs[1:])
     if difference := next(filter(None, differences), None):
         return "differs", f"{side.name} does not repeat itself: its {len(runs)} runs differ {difference}"
     if doubt := next(filter(None, (likeness(runs[0], other).doubt for other in runs[1:])), ""):
         return "inconclusive", f"The runs of {side.name} could not be compared: {doubt}"
-    return "ok", f"{side.name} repeats itself: {count(len(runs), 'run')} are bit-identical"
+    repeats = f"{side.name} repeats itself: {count(len(runs), 'run')} are bit-identical"
+    if unchecked := [gap.headline for gap in gaps(runs[0], runs[-1])]:
+        return "inconclusive", f"{repeats}, but {'; '.join(unchecked)}"
+    return "ok", repeats
 
 
 def verdict_html(sides: Sequence[Side], verdict: Verdict) -> str:
     own = [finding for side in sides for found in side.findings[-1:] for finding in found]
     findings = [finding for finding in verdict.findings if finding not in own]
-    cards = [_card(side) for side in sides]
+    cards = [_card(side, verdict) for side in sides]
     return markup.render("outcome", replace(verdict, findings=findings), cards, file="panel.html")
 
 
 def verdict_text(sides: Sequence[Side], verdict: Verdict) -> str:
     lines = [f"{verdict.headline}. {verdict.detail}".strip(), *map(str, verdict.findings)]
     for side in sides:
-        card = _card(side)
+        card = _card(side, verdict)
         lines += [f"{side.name} ({side.settings}) {card.headline}", *map(str, card.findings)]
+        if card.repeats:
+            lines.append(card.repeats[1])
     return "\n".join(lines)
 
 
@@ -105,13 +132,17 @@ class Card:
     repeats: tuple[str, str] | None = None
 
 
-def _card(side: Side) -> Card:
-    if not side.recordings:
+def _card(side: Side, verdict: Verdict) -> Card:
+    if not side.has_run:
         return Card(side, "inconclusive", side.outcome)
     recording, findings = side.recordings[-1], side.findings[-1]
+    if side.name in verdict.blame:
+        findings = [*findings, verdict.blame[side.name]]
     headline = f"{side.outcome}: {text.run_verdict(recording, findings)}"
-    tone = tone_of(recording, findings)
-    return Card(side, tone, headline, text.placement_of(recording), findings, repeatability(side))
+    tone, repeats = tone_of(recording, findings), repeatability(side)
+    if tone == "ok" and repeats and repeats[0] == "differs":
+        tone = "differs"
+    return Card(side, tone, headline, text.placement_of(recording), findings, repeats)
 
 
 def curves_html(sides: Sequence[Side], running: tuple[Side, Recording] | None = None) -> str:
@@ -124,7 +155,7 @@ def curves_html(sides: Sequence[Side], running: tuple[Side, Recording] | None = 
 
 
 def tab_html(tab: str, sides: Sequence[Side], verdict: Verdict) -> str:
-    ran = [(side, side.recordings[-1]) for side in sides if side.recordings]
+    ran = [(side, side.recordings[-1]) for side in sides if side.has_run]
     if tab == "Curves":
         return curves_html(sides) or _remark("Nothing was logged. Call ddpkit.log(loss=loss) in the job.")
     if tab == "Differences":
@@ -156,6 +187,17 @@ def static_bundle(sides: Sequence[Side], verdict: Verdict, figure_html: str) -> 
     html = verdict_html(sides, verdict) + figure_html
     html += _remark("Run this cell in JupyterLab to set the controls of A and B yourself.")
     return markup.bundle(verdict_text(sides, verdict), html)
+
+
+def saved_bundle(bundle: dict[str, str], panel_class: str) -> dict[str, str]:
+    """The same, to stand in for a live panel whose kernel has gone."""
+    html = markup.render("saved", bundle["text/html"], panel_class, file="panel.html")
+    return markup.bundle(bundle["text/plain"], html)
+
+
+def unfinished_bundle() -> dict[str, str]:
+    words = "The first comparison of this A/B panel did not end. Run the cell again."
+    return markup.bundle(words, _remark(words))
 
 
 def _remark(words: str) -> str:
