@@ -1,7 +1,7 @@
 """HTML from the macros in templates/. Everything that goes in is escaped.
 
 Styles are inline and colours are inherited or see-through: an untrusted notebook loses its style sheets,
-and we cannot know the theme.
+and we cannot know the theme. The few style sheets add only what a page can do without.
 """
 
 import base64
