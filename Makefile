@@ -20,7 +20,9 @@ install: .venv/installed
 lab: install
 	$(BIN)/ddpkit lab $(ARGS)
 
+# Compiled first, since under PYTHONDONTWRITEBYTECODE each of some thousand processes would do that anew.
 test: install
+	$(BIN)/python -m compileall -q ddpkit
 	$(BIN)/python $(PYTEST) $(ARGS)
 
 test-fast: install

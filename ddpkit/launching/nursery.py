@@ -41,8 +41,10 @@ def main() -> None:
     idle_limit, owner = float(idle_seconds), int(owner_pid)
     _prctl(SET_CHILD_SUBREAPER, 1)  # orphans come to us, so none can slip away
     if temperature == "warm":
+        gc.disable()  # these imports leave little garbage, and looking for it takes a quarter of their time
         for module in PRELOADED:
             importlib.import_module(module)
+        gc.enable()
     gc.freeze()  # a collection in a child would otherwise touch, and so copy, every page
     children: set[int] = set()
     folder, idle_since = "", time.monotonic()
