@@ -11,7 +11,7 @@ from ddpkit.course.checks import CHECKS
 from ddpkit.course.executing import chosen_lessons, execute
 from ddpkit.course.questions import all_questions
 from ddpkit.course.refresh import absolute_paths
-from ddpkit.notebook.files import lessons
+from ddpkit.notebook.files import NOTEBOOKS, lessons
 
 CAPSTONE_FAULTS = ["collective-mismatch", "replica-drift", "stale-shuffle", "hash-order"]
 
@@ -82,6 +82,12 @@ def test_a_lesson_has_the_shape_of_the_course(lesson):
     assert all((lesson.parent / link).exists() for link in re.findall(r"\]\((\w+\.ipynb)\)", source))
     if "%%writefile" in source:
         assert "work_in_scratch_folder()" in notebook.cells[2].source
+
+
+def test_the_committed_report_shows_its_example():
+    notebook = nbformat.read(NOTEBOOKS / "report.ipynb", 4)
+    assert "no fault was found" in text_of(notebook.cells, "text/html")
+    assert not absolute_paths(notebook)
 
 
 def test_the_course_uses_every_question_and_check():

@@ -110,7 +110,8 @@ def test_plain_papermill_reports_on_the_bundled_example():
     assert "report_example.py: no fault was found" in html
     assert 'alt="loss on rank 0' in html
     [checked] = json.loads(Path("r.json").read_text())["world_sizes"]
-    assert [row["status"] for row in checked["checks"]] == ["passed"] * 6 + ["not checked", "passed"]
+    not_passed = {row["name"]: row["status"] for row in checked["checks"] if row["status"] != "passed"}
+    assert (len(checked["checks"]), not_passed) == (9, {"gpu": "not checked"})
     assert checked["coverage"]["epochs"] == 2
 
 

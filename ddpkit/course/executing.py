@@ -8,14 +8,16 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ..notebook.files import lessons
+from ..notebook.files import NOTEBOOKS, lessons
 from ..notebook.kernel import need_lab_extra, own_kernel
 from ..records.errors import BadInput
 
 KERNEL = {"display_name": "Python 3 (ipykernel)", "language": "python", "name": "python3"}
 STATIC_TYPES = ("text/plain", "text/html", "image/png")
-# How long a job took, and the folder in which torch was built, with which Gloo's errors begin.
-INCIDENTAL = re.compile(r" after \d+\.\d s|(?<=\[)/[\w./+-]+/(?=\w+\.(?:cc|cpp|h):\d+\])")
+TIME_TAKEN = r" after \d+\.\d s"
+BUILD_FOLDER = r"(?<=\[)/[\w./+-]+/(?=\w+\.(?:cc|cpp|h):\d+\])"  # torch's, with which Gloo's errors begin
+CHECKOUT = re.escape(f"{NOTEBOOKS.parent}/") + "(?=notebooks/)"
+INCIDENTAL = re.compile(f"{TIME_TAKEN}|{BUILD_FOLDER}|{CHECKOUT}")
 
 
 class LessonFailed(RuntimeError):

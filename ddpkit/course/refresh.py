@@ -4,8 +4,10 @@ import argparse
 import re
 import sys
 import time
+from pathlib import Path
 from typing import Any
 
+from ..notebook.files import NOTEBOOKS, lessons
 from ..records.errors import BadInput
 from .executing import LessonFailed, chosen_lessons, execute
 
@@ -21,13 +23,20 @@ def absolute_paths(notebook: Any) -> list[str]:
     return ABSOLUTE_PATH.findall(PICTURE.sub("", "\n".join(texts)))
 
 
+def _chosen_notebooks(names: list[str]) -> list[Path]:
+    report = NOTEBOOKS / "report.ipynb"
+    if not names:
+        return [*lessons(), report]
+    return [report if name == "report" else chosen_lessons([name])[0] for name in names]
+
+
 def main() -> None:
     import nbformat
 
     parser = argparse.ArgumentParser(prog="python -m ddpkit.course.refresh", description=__doc__)
-    parser.add_argument("lessons", nargs="*", metavar="LESSON", help="a lesson's number (default: all)")
+    parser.add_argument("lessons", nargs="*", metavar="LESSON", help="such as 03, or report (default: all)")
     try:
-        for lesson in chosen_lessons(parser.parse_args().lessons):
+        for lesson in _chosen_notebooks(parser.parse_args().lessons):
             began = time.monotonic()
             notebook = execute(lesson)
             if paths := absolute_paths(notebook):
