@@ -52,7 +52,7 @@ def test_torchrun_with_a_variable_in_front(script, main):
     status, shown = main("check", "--verbose", "--", "FAULT=hang", *TORCHRUN, script(TRAINS))
     assert status == 1, shown
     assert "error[collective-mismatch]" in shown
-    assert "train.py, line 18   dist.barrier()" in shown
+    assert "train.py, line 21   dist.barrier()" in shown
     assert "[rank 1] step 2" in shown
 
 

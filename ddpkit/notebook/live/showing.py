@@ -197,5 +197,7 @@ def _verdict(tensors: dict[int, TensorPreview], distinct: int, differing: int, s
         return "the ranks' shapes differ"
     if not differing:
         return "the ranks differ, in their dtype or beyond the elements shown"
+    if total == 1:
+        return "the ranks differ"
     among = f"{total:,}" if compared == total else f"the first {compared:,}"
     return f"the ranks differ in {differing:,} of {among} elements"
