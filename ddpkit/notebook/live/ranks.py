@@ -55,7 +55,7 @@ class Ranks:
         chosen, name = self._chosen(ranks), self._name_for_cell()
         if not isinstance(code, str):
             raise BadInput(f"code must be text, not a {type(code).__name__}")
-        code = textwrap.dedent(code)
+        code = textwrap.dedent(code.replace("\r\n", "\n"))
         statements = ast.parse(code, name).body  # a syntax error is raised here, once
         cell = Cell(self._processes, self._journals, chosen)
         try:
