@@ -228,6 +228,34 @@ RUNS_DIFFER = Kind(
     broken="files = os.listdir(folder)",
     mended="files = sorted(os.listdir(folder))",
 )
+RESUME_DIFFERS = Kind(
+    name="resume-differs",
+    severity="error",
+    question=questions.RESUME,
+    lesson="06b",
+    file="resuming.differs",
+    in_one_run=False,
+    explanation="""A run that was stopped after a checkpoint and started again parts from one that was never
+        stopped. Training depends on more than the weights: on buffers, the optimizer's state, the schedule,
+        the scaler, each rank's generators and the place in the data. The finding names all that did not
+        come back. Only a check with --resume reports this.""",
+    broken='torch.save({"model": model.state_dict()}, path)',
+    mended='torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, path)',
+)
+SCALE_DIFFERS = Kind(
+    name="scale-differs",
+    severity="error",
+    question=questions.SCALE,
+    lesson="06c",
+    file="scaling.differs",
+    in_one_run=False,
+    explanation="""The gradient that the ranks average is not the one that a single rank computes from the
+        same weights on the same samples, so the job changes with the number of GPUs. DDP takes the mean of
+        the ranks' gradients. That is right for a loss that is a mean over equally many items on each rank.
+        Only a check with --scale reports this.""",
+    broken="loss = F.cross_entropy(logits, labels) / world_size",
+    mended="loss = F.cross_entropy(logits, labels)",
+)
 FLAGS_NOT_INHERITED = Kind(
     name="flags-not-inherited",
     severity="note",
