@@ -13,7 +13,7 @@ SUMMARY = "run the lessons and export them as HTML that works offline"
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", type=Path, metavar="DIR")
     parser.add_argument("--solutions", action="store_true", help="include the exercises' solutions")
-    parser.add_argument("--lessons", default="", metavar="1,2", help="only these lessons (default: all)")
+    parser.add_argument("--lessons", default="", metavar="1,6b", help="only these lessons (default: all)")
 
 
 def run(given: argparse.Namespace) -> int:

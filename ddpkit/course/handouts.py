@@ -11,7 +11,8 @@ from typing import Any
 
 from ..notebook.kernel import need_lab_extra
 from ..records.errors import BadInput
-from .executing import chosen_lessons, execute
+from .choosing import chosen_lessons
+from .executing import execute
 from .folding import fold_at_marks, with_answers_marked
 
 # nbconvert's full templates load scripts from CDNs, so we take its bare body and bring the page.
@@ -59,7 +60,7 @@ def handout(notebook: Any, solutions: bool, left_out: Collection[str] = ()) -> s
     body, _ = HTMLExporter(template_name="basic", exclude_anchor_links=True).from_notebook_node(shown)
     for stem in left_out:
         body = re.sub(rf'(?s)<a href="{stem}\.ipynb">(.*?)</a>', r"\1", body)
-    body = re.sub(r'href="(\d\d_\w+)\.ipynb"', r'href="\1.html"', body)
+    body = re.sub(r'href="(\d\d[a-z]?_\w+)\.ipynb"', r'href="\1.html"', body)
     return _page(_title(notebook), '<p><a href="index.html">All lessons</a></p>' + fold_at_marks(body))
 
 

@@ -9,7 +9,8 @@ from typing import Any
 
 from ..notebook.files import NOTEBOOKS, lessons
 from ..records.errors import BadInput
-from .executing import LessonFailed, chosen_lessons, execute
+from .choosing import chosen_lessons
+from .executing import LessonFailed, execute
 
 ABSOLUTE_PATH = re.compile(r"(?<![\w.<:/])/(?:[\w.-]+/)+[\w.-]+")
 PICTURE = re.compile(r"base64,[\w+/=]+")
@@ -34,7 +35,7 @@ def main() -> None:
     import nbformat
 
     parser = argparse.ArgumentParser(prog="python -m ddpkit.course.refresh", description=__doc__)
-    parser.add_argument("lessons", nargs="*", metavar="LESSON", help="such as 03, or report (default: all)")
+    parser.add_argument("lessons", nargs="*", metavar="LESSON", help="03, 6b or report (default: all)")
     try:
         for lesson in _chosen_notebooks(parser.parse_args().lessons):
             began = time.monotonic()

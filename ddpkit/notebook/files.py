@@ -11,4 +11,9 @@ DATA = _ROOT / "data"
 
 def lessons() -> list[Path]:
     """The lesson notebooks, in the order of the course."""
-    return sorted(NOTEBOOKS.glob("[0-9][0-9]_*.ipynb"))
+    return sorted(NOTEBOOKS.glob("[0-9][0-9]*_*.ipynb"))
+
+
+def number_of(lesson: Path) -> str:
+    """Such as "03". A lesson that was put in between two others has a letter too, as "06b" has."""
+    return lesson.name.partition("_")[0]

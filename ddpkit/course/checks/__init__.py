@@ -1,29 +1,33 @@
 """The exercise checks, in a file for each lesson. Each runs the learner's code and judges what it does."""
 
+import importlib
+import inspect
+import pkgutil
 from collections.abc import Callable
 from typing import Any
 
 from ...records.errors import BadInput
-from . import atomics, capstone, deadlocks, drift, hooks, printing, seeding, sharding, tour
+from . import printing
 from .judging import Grade, NotYet
 
-CHECKS: dict[str, Callable[[Any, dict[str, Any]], Grade]] = {
-    "global_mean": tour.global_mean,
-    "average_gradients": tour.average_gradients,
-    "seed_rank": seeding.seed_rank,
-    "Noise": seeding.noise,
-    "anyone": deadlocks.anyone,
-    "pass_right": deadlocks.pass_right,
-    "replicas_agree": drift.replicas_agree,
-    "accumulate": drift.accumulate,
-    "record_peak": hooks.record_peak,
-    "Peek": hooks.peek,
-    "steady_sum": atomics.steady_sum,
-    "pixel_loss": atomics.pixel_loss,
-    "epochs_of": sharding.epochs_of,
-    "exact_accuracy": sharding.exact_accuracy,
-    "script": capstone.script,
-}
+Check = Callable[[Any, dict[str, Any]], Grade]
+# Released notebooks ask for these two under the name of the class that the learner writes.
+CLASS_NAMES = {"noise": "Noise", "peek": "Peek"}
+
+
+def _find_checks() -> dict[str, Check]:
+    """A check is a public function of `(attempt, options)` in any file here, named after its exercise."""
+    checks: dict[str, Check] = {}
+    for file in pkgutil.iter_modules(__path__):
+        module = importlib.import_module(f".{file.name}", __name__)
+        for name, function in inspect.getmembers(module, inspect.isfunction):
+            parameters = list(inspect.signature(function).parameters)
+            if parameters == ["attempt", "options"] and not name.startswith("_"):
+                checks[CLASS_NAMES.get(name, name)] = function
+    return checks
+
+
+CHECKS = _find_checks()
 
 
 def grade(exercise: str, attempt: Any, **launch_options: Any) -> Grade:

@@ -91,8 +91,9 @@ def launch(job: Callable[..., Any], options: dict[str, Any], *args: Any) -> Run:
     return run
 
 
-def check(target: Any, options: dict[str, Any], repeats: int = 2, steps: int = 0) -> Report:
-    checking = Options(repeats, steps)
+def check(target: Any, options: dict[str, Any], repeats: int = 2, steps: int = 0, **asked: Any) -> Report:
+    """`asked` holds further options of a check, such as `resume=True`."""
+    checking = Options(repeats, steps, **asked)
     job = prepare(target, checking, {"timeout": PATIENCE, **options})
     return Report(investigate(job, checking, _Silence()))
 

@@ -1,4 +1,8 @@
-"""Predict-first questions. They live in questions.toml, so that the cell that asks one gives nothing away."""
+"""Predict-first questions, in a file for each lesson, so that the cell that asks one gives nothing away.
+
+The one answer without a misconception is the right one. docs/teaching.md lists the misconceptions, and a
+test keeps it in step with these files.
+"""
 
 import functools
 import tomllib
@@ -6,9 +10,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from string import ascii_uppercase
 
-from ..records.errors import BadInput
-from ..views.palette import BAD, GOOD
-from .cards import card, folded, prose
+from ...records.errors import BadInput
+from ...views.palette import BAD, GOOD
+from ..cards import card, folded, prose
 
 ASKING = "#3b82c4"
 
@@ -42,7 +46,9 @@ class Question:
 
 @functools.cache
 def all_questions() -> dict[str, Question]:
-    table = tomllib.loads(Path(__file__).with_suffix(".toml").read_text(encoding="utf-8"))
+    table = {}
+    for file in sorted(Path(__file__).parent.glob("*.toml")):
+        table.update(tomllib.loads(file.read_text(encoding="utf-8")))
     return {
         name: Question(entry["prompt"], tuple(Answer(**answer) for answer in entry["answers"]))
         for name, entry in table.items()
