@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..experiments.investigation import investigate
-from ..experiments.options import DEFAULT_STEPS, Options, Target, prepare
+from ..experiments.options import DEFAULT_STEPS, Options, ResumeArgs, Target, prepare
 from ..views.live import check_view
 from .verdict import Report
 
@@ -18,6 +18,9 @@ def check(
     in_place: bool = False,
     verbose: bool = False,
     ignore: str | Sequence[str] = (),
+    resume: bool = False,
+    resume_args: ResumeArgs = (),
+    scale: bool = False,
     **launch_options: Any,
 ) -> Report:
     """Say why a function, a script or a launch command hangs, drifts or will not reproduce.
@@ -26,8 +29,12 @@ def check(
     optimizer steps (0 for no limit), and the files that it changed are put back unless `in_place` is set.
     A script starts as under torchrun when `world_size` is given, and as under python when not; `args` is
     its command line. A command is a list of words, such as ["bash", "train.sh"].
+
+    `resume` also asks whether a run that is stopped after a checkpoint and started again is the same run.
+    The restart gets `resume_args`: more of the command line, or a dict of keyword arguments for a function.
+    `scale` also asks whether the ranks average the gradient that one rank would compute.
     """
-    options = Options(repeats, steps, on_cpu, in_place, verbose, ignore)
+    options = Options(repeats, steps, on_cpu, in_place, verbose, ignore, resume, resume_args, scale)
     job = prepare(target, options, launch_options)
     with check_view(verbose) as view:
         return Report(investigate(job, options, view))

@@ -24,7 +24,7 @@ KILLED_BY_SIGNAL = 128  # plus its number, as shells have it
 
 
 def main(argv: list[str] | None = None) -> int:
-    options = build_parser().parse_args(lab.shield_jupyter_options(sys.argv[1:] if argv is None else argv))
+    options = parse(sys.argv[1:] if argv is None else argv)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         return int(options.command(options))
@@ -33,6 +33,16 @@ def main(argv: list[str] | None = None) -> int:
         return BAD_USAGE
     except KeyboardInterrupt:
         return KILLED_BY_SIGNAL + signal.SIGINT
+
+
+def parse(argv: list[str]) -> argparse.Namespace:
+    parser, argv = build_parser(), lab.shield_jupyter_options(argv)
+    given = parser.parse_args(check.shield_resume_args(argv))
+    if getattr(given, "args", None):  # the script's own arguments stay as they were typed
+        joined = given.args != argv[-len(given.args) :]
+        if joined:
+            return parser.parse_args(argv)
+    return given
 
 
 def build_parser() -> argparse.ArgumentParser:

@@ -14,6 +14,7 @@ from ..views.live import check_view
 from .results import publish
 
 SUMMARY = "run a script or a launch command unmodified, and diagnose it"
+RESUME_ARGS = ("--resume-args", "--resume_args")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -46,6 +47,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--in-place", "--in_place", action="store_true", help="let the job change existing files")
     add("--verbose", action="store_true", help="stream the job's own output")
     add("--ignore", action="append", default=[], metavar="KIND", help="accept this kind of finding")
+    add("--resume", action="store_true", help="also ask: does a resumed run equal an uninterrupted one?")
+    add(*RESUME_ARGS, default="", metavar='"ARGS"', help="what makes the script resume, if it must be told")
+    add("--scale", action="store_true", help="also ask: do N ranks compute the gradient that one would?")
     add("--on-cpu", "--on_cpu", action="store_true", help="rehearse a CUDA script on the CPU")
     add("--cold", action="store_true", help="start new interpreters, with nothing imported ahead")
     add("--json", type=Path, metavar="FILE", help="also write the findings as JSON")
@@ -57,6 +61,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="ARGS",
         help="the script's own; {local_rank} is filled in for each rank",
     )
+
+
+def shield_resume_args(argv: list[str]) -> list[str]:
+    """argparse would take the second word of `--resume-args --resume` for an option, so join the two."""
+    for place, word in enumerate(argv[:-1]):
+        if word in RESUME_ARGS:
+            return [*argv[:place], f"{word}={argv[place + 1]}", *argv[place + 2 :]]
+    return argv
 
 
 def run(given: argparse.Namespace) -> int:

@@ -28,6 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(given: argparse.Namespace) -> int:
     same_names = ["args", "timeout", "cold", *(field.name for field in fields(Options))]
+    given.resume_args = Options(resume=given.resume, resume_args=given.resume_args).resume_args  # as words
     plan = Plan(
         script=check.target_of(given),
         world_sizes=_world_sizes(given),

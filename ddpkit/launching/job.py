@@ -35,6 +35,7 @@ class Job:
     script: Path | None = None  # the user's file among those words
     source: str = ""  # and its text
     ranks_asked_for: int | None = None  # by a command
+    restart: "Job | None" = None  # the same job with --resume-args added
 
     @property
     def is_command(self) -> bool:

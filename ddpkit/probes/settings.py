@@ -30,6 +30,8 @@ class Settings:
     thin: bool = False  # fingerprint ever fewer steps, and keep the journal within a bound
     reseed: list[list[Any]] = field(default_factory=list)  # remedy: [generator, file, line] to seed
     deterministic: bool = False  # remedy: turn deterministic algorithms on
+    resume: dict[str, Any] = field(default_factory=dict)  # what --resume needs of this run; empty for nothing
+    scale: dict[str, Any] = field(default_factory=dict)  # what --scale needs of this run; empty for nothing
 
     def watches(self, level: str) -> bool:
         return LEVELS.index(self.level) >= LEVELS.index(level)

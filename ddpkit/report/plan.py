@@ -25,11 +25,17 @@ RULES = {
     "in_place": rule.flag,
     "verbose": rule.flag,
     "ignore": rule.words,
+    "resume": rule.flag,
+    "resume_args": rule.words,
+    "scale": rule.flag,
     "save": rule.optional(rule.text),
     "html_file": rule.optional(rule.text),
     "json_file": rule.optional(rule.text),
 }
-SWITCHES = ("on_cpu", "cold", "in_place")  # that the command which repeats a report must have too
+# Released copies of the notebook do not set these.
+LATER_PARAMETERS = {"resume": False, "resume_args": "", "scale": False}
+# The command which repeats a report must have these too.
+SWITCHES = ("on_cpu", "cold", "in_place", "resume", "scale")
 
 
 @dataclass
@@ -50,10 +56,15 @@ class Plan:
     in_place: bool = False
     verbose: bool = False
     ignore: list[str] = field(default_factory=list)
+    resume: bool = False
+    resume_args: list[str] = field(default_factory=list)
+    scale: bool = False
 
     @classmethod
     def from_notebook(cls, namespace: MutableMapping[str, Any]) -> "Plan":
         """Check the notebook's parameters, as papermill or a person typed them."""
+        for name, default in LATER_PARAMETERS.items():
+            namespace.setdefault(name, default)
         rule.validate(namespace, **RULES)
         plan = cls(**{name: namespace[name] for name in RULES})
         if namespace["script"] is None:
@@ -94,6 +105,8 @@ class Plan:
         if self.timeout:
             words += ["--timeout", f"{self.timeout:g}"]
         words += ["--" + name.replace("_", "-") for name in SWITCHES if getattr(self, name)]
+        if self.resume_args:
+            words.append(f"--resume-args={shlex.join(self.resume_args)}")
         for kind in self.ignore:
             words += ["--ignore", kind]
         if job.is_command and not self.script.startswith("-m "):
