@@ -111,7 +111,13 @@ def test_plain_papermill_reports_on_the_bundled_example():
     assert 'alt="loss on rank 0' in html
     [checked] = json.loads(Path("r.json").read_text())["world_sizes"]
     not_passed = {row["name"]: row["status"] for row in checked["checks"] if row["status"] != "passed"}
-    assert (len(checked["checks"]), not_passed) == (9, {"gpu": "not checked"})
+    assert not_passed.items() >= dict.fromkeys(("gpu", "resume", "scale"), "not checked").items()
+    assert not not_passed.keys() & {"ranks", "collectives", "replicas", "data", "shuffle", "repeat", "epoch"}
+    assert "failed" not in not_passed.values()
+    first_screen = html[: html.index("What was checked")]
+    assert all(
+        part in first_screen for part in ("Does it repeat?", "add --resume", "add --scale", "on a GPU")
+    )
     assert checked["coverage"]["epochs"] == 2
 
 

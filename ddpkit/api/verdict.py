@@ -87,4 +87,5 @@ class Report:
         from ..views.results import check_html
 
         repeats = [run.recording for run in self._investigation.repeats]
-        return check_html(self.verdict, self.summary, self.findings, repeats, self.files.lines())
+        exhibits = self._investigation.exhibits
+        return check_html(self.verdict, self.summary, self.findings, repeats, self.files.lines(), exhibits)

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, field
+from typing import Any
 
 from ..diagnosis import checklist
 from ..diagnosis.checklist import Check, Coverage, Verdict
@@ -18,7 +19,7 @@ from ..records.kinds import NOT_CHECKED
 from ..records.outcomes import Outcome
 from ..records.questions import Question
 from ..views.live import CheckView
-from . import repeat, shorten
+from . import repeat, resume, shorten
 from .laboratory import Laboratory, is_whole
 from .options import Options
 
@@ -26,6 +27,7 @@ from .options import Options
 EXPERIMENTS: dict[Question, Callable[[Laboratory], Outcome | None]] = {
     questions.REPEAT: repeat.ask,
     questions.EPOCH: shorten.ask,
+    questions.RESUME: resume.ask,
 }
 REHEARSAL_LIMITS = "this was a rehearsal on the CPU: it cannot show CUDA's atomics and kernels, or GPU memory"
 
@@ -40,6 +42,7 @@ class Investigation:
     runs: list[Diagnosis]  # those, and then the experiments'
     files: FileChanges = field(default_factory=FileChanges)
     shortened_epochs: int = 0
+    exhibits: dict[Question, Any] = field(default_factory=dict)  # what views/exhibits draws, by question
 
 
 def investigate(job: Job, options: Options, view: CheckView) -> Investigation:
@@ -80,4 +83,5 @@ def _conclude(laboratory: Laboratory, outcomes: dict[Question, Outcome]) -> Inve
         repeats,
         laboratory.runs,
         shortened_epochs=laboratory.shortened_epochs,
+        exhibits=laboratory.exhibits,
     )

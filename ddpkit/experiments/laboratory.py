@@ -14,6 +14,7 @@ from ..launching.job import Job
 from ..launching.supervisor import run_job
 from ..records.events import Seed
 from ..records.finding import Finding
+from ..records.questions import Question
 from ..records.recording import Recording
 from ..views.live import CheckView
 from .options import Options
@@ -41,6 +42,7 @@ class Laboratory:
     findings: list[Finding] = field(default_factory=list)  # of the check so far
     is_inconclusive: bool = False  # whatever the findings
     shortened_epochs: int = 0
+    exhibits: dict[Question, Any] = field(default_factory=dict)  # what views/exhibits draws, by question
     _started: int = 0
     _began: float = field(default_factory=time.time)
 
@@ -51,22 +53,31 @@ class Laboratory:
         compared_with: Sequence[Diagnosis] = (),
         runs_to_come: int = 0,
         env: Mapping[str, str] | None = None,
+        restarts: bool = False,
         **settings: Any,
     ) -> Diagnosis:
-        """Run the job with these `settings` changed, and with no hash seed of the runs in `compared_with`."""
+        """Run the job with these `settings` changed, and with no hash seed of the runs in `compared_with`.
+
+        A run that `restarts` the job gets --resume-args, and the files as the last run left them.
+        """
         if compared_with:
             _let_the_clock_move(compared_with[-1].recording)
+        job = self.job
+        if restarts and job.restart:
+            job = job.restart
         variant = dataclasses.replace(
-            self.job,
+            job,
             settings=dataclasses.replace(self.job.settings, new_since=self._began - CLOCK_SLACK, **settings),
-            env={**self.job.env, **(env or {})},
+            env={**job.env, **(env or {})},
             spent_seeds=frozenset(seed for run in compared_with for seed in run.recording.info.hash_seeds),
             runs_to_come=runs_to_come,
         )
         self._started += 1
         self.view.begin(", ".join(filter(None, [f"run {self._started}", purpose])))
         is_altered = bool(env) or any(getattr(variant.settings, name) for name in ALTERING_SETTINGS)
-        if self.guard:
+        if self.guard and restarts:
+            run = diagnose(self.guard.restart(variant, self._start))
+        elif self.guard:
             run = diagnose(self.guard.run(variant, self._start, is_plain=not is_altered))
         else:
             run = diagnose(self._start(variant))

@@ -59,6 +59,8 @@ def prepare(target: Target, options: Options, launch_options: dict[str, Any]) ->
     job.settings.survey = job.settings.watches("steps")
     if options.on_cpu:
         job.settings.rehearsed_gpus = job.world_size or job.ranks_asked_for or REHEARSED_GPUS
+    if options.resume and job.settings.watches("steps"):
+        job.settings.resume = {"watch": True}  # the repeats show when the job saves
     if options.resume_args:
         job.restart = _job(target, options, _with_resume_args(target, options.resume_args, launch_options))
     return job

@@ -123,6 +123,15 @@ def reach_the_end(laboratory: Laboratory, first_run: Diagnosis) -> Shortened:
     return _follow(laboratory, _plan(ranks), first_run)
 
 
+def plan_for(first_run: Diagnosis) -> Plan | None:
+    """How to shorten a job's epochs, even those that `first_run` got through; None if none can be."""
+    ranks = list(first_run.recording.ranks.values())
+    if _obstacle(ranks):
+        return None
+    plan = _plan(ranks)
+    return plan if any(map(plan.cut_for, plan.lengths)) else None
+
+
 def _follow(laboratory: Laboratory, plan: Plan, first_run: Diagnosis) -> Shortened:
     run = _run_shortened(laboratory, plan, "with shortened epochs")
     result = Shortened(run, _new_findings(run, first_run), epochs=coverage(run.recording).epochs)
@@ -223,7 +232,7 @@ def _put_to_the_test(
     if not errors_in(result.findings):  # as when a rehearsal meets what only a GPU can run
         return dataclasses.replace(result, reason="the run with shortened epochs could not go on")
     failure = errors_in(result.findings)[0]
-    if _seconds_a_step(first_run) * plan.whole_steps < CHEAP_SECONDS:
+    if seconds_a_step(first_run) * plan.whole_steps < CHEAP_SECONDS:
         whole = laboratory.run("with whole epochs", steps=plan.whole_steps)
         epochs = coverage(whole.recording).epochs
         findings = _new_findings(whole, first_run)
@@ -244,7 +253,7 @@ def _put_to_the_test(
     return Shortened(run, [doubt], reason=reason)
 
 
-def _seconds_a_step(run: Diagnosis) -> float:
+def seconds_a_step(run: Diagnosis) -> float:
     steps = max((process.all(Step) for process in run.recording.ranks.values()), key=len)
     if len(steps) < 2:
         return math.inf

@@ -36,6 +36,7 @@ NAMES = {
     "index_sampler": "torch.utils.data.dataloader:DataLoader._index_sampler",
     "begin_batch": "torch.distributed:ProcessGroup._start_coalescing",
     "end_batch": "torch.distributed:ProcessGroup._end_coalescing",
+    "rebuild_buckets": "torch.distributed:Reducer._rebuild_buckets",
     # for the rehearsal
     "bindings": "torch:_C",
     "parse_to": "torch:_C._nn._parse_to",
@@ -143,6 +144,11 @@ def in_compiled_call() -> bool:
 def local_shard(dtensor: Any) -> Any:
     """`to_local()` without a trip through autograd."""
     return dtensor._local_tensor
+
+
+def unsaved_buffers(module: Any) -> set[str]:
+    """The names of those that were registered with `persistent=False`."""
+    return set(module._non_persistent_buffers_set)
 
 
 def reset_reducer(ddp: Any) -> None:

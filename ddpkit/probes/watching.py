@@ -35,3 +35,7 @@ def _install(torch: Any) -> None:
 
     install_probes()
     shortening.install()
+    if settings.resume:
+        from . import resuming
+
+        resuming.install()

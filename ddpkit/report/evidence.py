@@ -12,7 +12,7 @@ from ..api.verdict import Report
 from ..experiments.investigation import investigate
 from ..launching.job import Job
 from ..records.errors import writing
-from ..views import page
+from ..views import answers, page
 from ..views.live import check_view
 from .plan import Plan
 
@@ -44,12 +44,13 @@ class Evidence:
         with check_view(self.plan.verbose) as view:
             investigation = investigate(job, self.plan.options, view)
         report = Report(investigation)
+        report.checks = answers.with_unasked(report.checks)
         self.reports.append(report)
         repeats = [run.recording for run in investigation.repeats]
         files = report.files.lines()
-        self._sections.append(
-            page.Section(report.verdict, report.summary, report.checks, report.findings, repeats, files)
-        )
+        section = page.Section(report.verdict, report.summary, report.checks, report.findings, repeats, files)
+        section.exhibits = investigation.exhibits
+        self._sections.append(section)
         if folder := self.plan.folder_for(job):
             with writing(folder):
                 report.save_runs(folder)

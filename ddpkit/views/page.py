@@ -1,6 +1,6 @@
 """The reproducibility report as HTML: a section for each world size, between the verdict and the setting."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -8,8 +8,9 @@ from ..diagnosis.checklist import Check
 from ..diagnosis.repeats.differences import first_difference
 from ..records.finding import Finding, count
 from ..records.kinds import COLLECTIVE_MISMATCH, RANK_FAILED, REPLICA_DRIFT, TIMED_OUT
+from ..records.questions import Question
 from ..records.recording import Recording
-from . import curves, maps, markup
+from . import answers, curves, exhibits, maps, markup
 from .style import Picture
 from .timeline import timeline
 
@@ -30,6 +31,7 @@ class Section:
     findings: list[Finding]
     repeats: list[Recording]
     files: list[str]  # a line for each thing that was done with the files that the job wrote
+    exhibits: dict[Question, Any] = field(default_factory=dict)  # what experiments compared
 
     @property
     def title(self) -> str:
@@ -39,7 +41,7 @@ class Section:
     def figures(self) -> list[Picture]:
         kinds, last = {finding.kind for finding in self.findings}, self.repeats[-1]
         whole = [run for run in self.repeats if run.info.ran_its_course]
-        figures = [curves.of_repeats(self.repeats)]
+        figures = [*exhibits.figures(self.exhibits), curves.of_repeats(self.repeats)]
         if len(whole) > 1 and whole[0].steps:
             pairs = [(other, first_difference(whole[0], other)) for other in whole[1:]]
             figures.append(maps.between_runs(whole[0], *next((p for p in pairs if p[1]), pairs[0])))
@@ -71,8 +73,18 @@ def body(verdict: str, sections: list[Section], source: dict[str, Any], command:
         for row in section.rows:
             checks.setdefault(row.check, [None] * len(sections))[column] = row
     headline = f"{Path(source['script']).name}: {HEADLINES[verdict]}"
+    checklists = [section.rows for section in sections]
     return markup.render(
-        "body", verdict, headline, sections, checks, environment, command, file="report.html"
+        "body",
+        verdict,
+        headline,
+        sections,
+        checks,
+        environment,
+        command,
+        answers=answers.answers(checklists),
+        unchecked=answers.unchecked(checklists),
+        file="report.html",
     )
 
 

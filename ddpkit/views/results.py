@@ -1,12 +1,15 @@
 """A finished run, comparison or check as a notebook shows it: a verdict, the findings and one figure."""
 
+from collections.abc import Mapping
+from typing import Any
+
 from ..diagnosis.repeats.two_runs import Contrast
 from ..diagnosis.wholeness import is_whole
 from ..records import questions
 from ..records.finding import Finding, errors_in
 from ..records.kinds import question_of
 from ..records.recording import Recording
-from . import curves, maps, markup, text
+from . import curves, exhibits, maps, markup, text
 
 
 def tone_of(recording: Recording, findings: list[Finding]) -> str:
@@ -34,10 +37,17 @@ def comparison_html(a: Recording, b: Recording, found: Contrast, findings: list[
 
 
 def check_html(
-    verdict: str, summary: str, findings: list[Finding], repeats: list[Recording], files: list[str]
+    verdict: str,
+    summary: str,
+    findings: list[Finding],
+    repeats: list[Recording],
+    files: list[str],
+    compared: Mapping[questions.Question, Any],
 ) -> str:
     differ = any(question_of(finding) is questions.REPEAT for finding in findings)
-    figure = curves.of_repeats(repeats) if differ else curves.by_rank(repeats[0])
-    return markup.render(
-        "result", findings, verdict, summary, "; ".join([text.placement_of(repeats[0]), *files]), figure
-    )
+    figures: list[Any] = exhibits.figures(compared)
+    if differ:
+        figures.append(curves.of_repeats(repeats))
+    first, *more = figures or [curves.by_rank(repeats[0])]
+    detail = "; ".join([text.placement_of(repeats[0]), *files])
+    return markup.render("result", findings, verdict, summary, detail, first, more)

@@ -68,6 +68,20 @@ class Guard:
                 self._tidier.start_afresh()
         except OSError as error:
             raise BadInput(f"the check stopped, as it could not undo a run's changes: {error}") from None
+        recording = self._watch(job, start)
+        self._last_run_was_plain = is_plain and recording.info.outcome == "finished"
+        self._first_step = leftovers.first_step_time(recording)
+        if self.keeps_caches:
+            new_paths = self._tidier.new_paths()
+            self._tidier.caches = leftovers.prepared_data(new_paths, self._originals.changed_at, recording)
+        return recording
+
+    def restart(self, job: Job, start: Callable[[Job], Recording]) -> Recording:
+        """Run the job on the files as the last run left them. What it reads first is no cache."""
+        self._last_run_was_plain = False
+        return self._watch(job, start)
+
+    def _watch(self, job: Job, start: Callable[[Job], Recording]) -> Recording:
         settings = dataclasses.replace(
             job.settings,
             guard=self._listener.address,
@@ -79,11 +93,6 @@ class Guard:
             raise BadInput(
                 f"the check stopped before harming a file: {self._why_refused}; mend that, {IN_PLACE}"
             )
-        self._last_run_was_plain = is_plain and recording.info.outcome == "finished"
-        self._first_step = leftovers.first_step_time(recording)
-        if self.keeps_caches:
-            new_paths = self._tidier.new_paths()
-            self._tidier.caches = leftovers.prepared_data(new_paths, self._originals.changed_at, recording)
         return recording
 
     def _allows(self, action: seccomp.Action, paths: list[str]) -> bool:
