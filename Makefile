@@ -5,7 +5,7 @@ CONDA ?= $(or $(shell command -v micromamba mamba conda | head -1),conda)
 GPU_PYTHON ?= 3.12
 GPU_PACKAGES ?= cloudpickle jinja2 matplotlib numpy pandas psutil wrapt xxhash
 BIN := .venv/bin
-PYTEST := -m pytest --numprocesses 2 --dist loadfile
+PYTEST := -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 .PHONY: docs install lab test test-fast lint test-gpu gpu-wheels test-cuda-build test-torch benchmarks notebooks
 

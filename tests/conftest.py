@@ -8,7 +8,14 @@ import pytest
 import support
 import torch
 
+import ddpkit
 from ddpkit import cli
+from ddpkit.launching import pool
+
+# These only shorten compiling: no pool of compile workers, and no test builds to probe the CPU.
+QUICK_COMPILING = {"TORCHINDUCTOR_COMPILE_THREADS": "1", "TORCHINDUCTOR_VEC_ISA_OK": "1"}
+# The workers take whole files in this order, so that neither is left alone with a long one at the end.
+SLOWEST_FILES = ["lessons", "cases", "frameworks", "compare", "browser", "commands", "launch", "record"]
 
 
 def wants_gpus(config):
@@ -18,6 +25,9 @@ def wants_gpus(config):
 def pytest_configure(config):
     if not wants_gpus(config):  # the other tests make CPU tensors, and device="auto" would give them NCCL
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    os.environ.update(QUICK_COMPILING)
+    os.environ["OMP_WAIT_POLICY"] = "PASSIVE"  # a spinning thread would take the core that its peer needs
+    support.keep_nurseries()
     # Start with an empty compiler cache: Inductor reuses code made for another CPU, and it segfaults.
     if not hasattr(config, "workerinput"):  # xdist's workers inherit the variable
         cache = tempfile.TemporaryDirectory(prefix="compiler-cache-", ignore_cleanup_errors=True)
@@ -30,6 +40,11 @@ def pytest_ignore_collect(collection_path, config):
     if config.option.markexpr == "gpu" and collection_path.match("test_*.py"):
         return "mark.gpu" not in collection_path.read_text() or None
     return None
+
+
+def pytest_collection_modifyitems(items):
+    places = {f"test_{name}.py": place for place, name in enumerate(SLOWEST_FILES)}
+    items.sort(key=lambda item: places.get(item.path.name, len(places)))
 
 
 def pytest_runtest_setup(item):
@@ -52,6 +67,16 @@ def script(tmp_path, monkeypatch):
         return name
 
     return write
+
+
+@pytest.fixture
+def two_nurseries():
+    """Leave only two nurseries in the pool, for a test to count or end, and set the others aside."""
+    ddpkit.launch(lambda rank, world_size: None, device="cpu")
+    others = pool._idle[:-2]
+    del pool._idle[:-2]
+    yield
+    pool._idle[:0] = others
 
 
 @pytest.fixture(autouse=True, scope="module")

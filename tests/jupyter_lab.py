@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import secrets
 import shutil
 import subprocess
@@ -55,6 +56,12 @@ class Lab:
 
     def output(self, number):
         return self.page.locator(".jp-Notebook .jp-Cell").nth(number).locator(".jp-Cell-outputArea")
+
+    def execution_count(self, number):
+        """The number in brackets beside a cell, once it has run."""
+        prompt = self.page.locator(".jp-Notebook .jp-Cell").nth(number).locator(".jp-InputPrompt")
+        expect(prompt).to_have_text(re.compile(r"\[\d+\]"))
+        return int(prompt.inner_text().strip("[]:"))
 
     @contextmanager
     def another_tab(self):

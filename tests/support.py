@@ -11,6 +11,16 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel as DDP
 
 import ddpkit
+from ddpkit.launching import pool
+
+MOST_IDLE_IN_TESTS = 20
+MEMORY_FOR_A_NURSERY = 2**30  # four times its size, since two workers and a kernel each keep their own
+
+
+def keep_nurseries():
+    """Tests go back and forth between thread counts and world sizes, and a new nursery costs seconds."""
+    affordable = psutil.virtual_memory().total // MEMORY_FOR_A_NURSERY
+    pool.MOST_IDLE = pool.MOST_RESTING = max(pool.MOST_IDLE, min(affordable, MOST_IDLE_IN_TESTS))
 
 
 def net():

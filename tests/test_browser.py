@@ -1,4 +1,4 @@
-"""The panel and the live view in real JupyterLab. One server and one kernel serve all the tests."""
+"""The panel, the live view and live ranks in real JupyterLab. One server and one kernel serve all the tests."""
 
 import re
 from pathlib import Path
@@ -33,6 +33,13 @@ CELLS = {
     "launch": "ddpkit.launch(shown_jobs.held_up, args=('gate',))",
     "interrupt": "ddpkit.launch(shown_jobs.held_up, args=('never',))",
     "after": "ddpkit.launch(shown_jobs.train, kwargs={'fault': 'drift'})",
+    "extension": "%load_ext ddpkit",
+    "ranks wait": "%%ranks\nimport os, time\nprint('waiting')\n"
+    "while not os.path.exists('go'): time.sleep(0.05)\nx = torch.tensor([1.0, rank, 3.0])\nx",
+    "ranks hang": "%%ranks\nif rank == 0:\n    dist.broadcast(x, src=0)\ndist.barrier()",
+    "ranks go on": "%%ranks\nfrom tqdm import tqdm\nfor _ in tqdm(range(3)): dist.broadcast(x, src=0)\n"
+    "print('<b>$1 $2</b>')\nx",
+    "rank plots": "%%ranks 1\nimport matplotlib.pyplot as plt\nplt.figure(figsize=(3, 1))\nplt.plot(x);",
 }
 
 
@@ -231,6 +238,21 @@ def test_a_report_fits_a_phone(lab):
         phone.page.set_viewport_size({"width": 390, "height": 800})
         phone.page.set_content(page.page("report", body))
         assert phone.page.evaluate("document.documentElement.scrollWidth") == 390
+
+
+def test_live_ranks_go_on_after_a_deadlock(lab):
+    run_cell(lab, "extension")
+    output = run_cell(lab, "ranks wait")
+    expect(output).to_contain_text("waiting")  # while the cell still runs
+    (lab.folder / "go").touch()
+    expect(output).to_contain_text("the ranks differ in 1 of 3 elements")
+    output = run_cell(lab, "ranks hang")
+    number = lab.execution_count(list(CELLS).index("ranks hang"))
+    expect(output).to_contain_text(re.compile(rf"cell {number}, line 3\s+dist.broadcast"))
+    output = run_cell(lab, "ranks go on")
+    for text in ("the same on every rank", "3/3", "<b>$1 $2</b>"):
+        expect(output).to_contain_text(text)
+    expect(run_cell(lab, "rank plots").locator("img")).to_be_visible()
 
 
 def test_a_panel_that_lost_its_kernel_shows_its_last_result(lab, panel):

@@ -16,7 +16,7 @@ from ddpkit.records.accepting import accepted
 from ddpkit.records.finding import Finding, Location
 
 TRAINS = """
-import argparse, os, random, sys, torch, torch.distributed as dist
+import argparse, os, sys, torch, torch.distributed as dist
 parser = argparse.ArgumentParser()
 parser.add_argument("--local-rank")
 parser.parse_args()
@@ -31,11 +31,18 @@ torch.manual_seed(rank)
 model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
 optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
 for step in range(3):
-    model(torch.randn(3, 2) + (random.random() if fault == "unseeded" else 0)).sum().backward()
+    model(torch.randn(3, 2)).sum().backward()
     optimizer.step()
     print("step", step)
 if fault == "hang" and rank == 0:
     dist.barrier()
+"""
+# With no model, a new interpreter need not import the compiler, and starts in half the time.
+DRAWS = """
+import os, random, torch.distributed as dist
+dist.init_process_group("gloo")
+print(random.random() if os.environ["FAULT"] == "unseeded" else 0)
+dist.barrier()
 """
 TORCHRUN = ["torchrun", "--standalone", "--local-addr=127.0.0.1", "--nproc_per_node=2"]
 BY_HAND = """
@@ -64,7 +71,7 @@ def test_a_rank_that_exits_before_it_joins(script):
 
 
 def test_a_remedy_works_through_a_shell_script_that_replaces_pythonpath(script):
-    script(TRAINS)
+    script(DRAWS)
     launcher = script(BY_HAND.format(python=sys.executable), "train.sh")
     finding = only_error(ddpkit.check(["FAULT=unseeded", "bash", launcher]), "unseeded-rng")
     assert (finding.basis, "random.random()" in sources(finding)) == ("confirmed", True)

@@ -1,3 +1,4 @@
+import functools
 import shutil
 
 import pytest
@@ -144,6 +145,11 @@ def everything(rank, world_size, backend=None, hook=False, whole_step=False):
     return model.state_dict(), torch.get_rng_state(), graphs
 
 
+@functools.cache
+def run_everything(watch, **options):
+    return ddpkit.launch(everything, kwargs=options, watch=watch, device="cpu")
+
+
 @pytest.mark.parametrize(
     "options",
     [
@@ -154,10 +160,7 @@ def everything(rank, world_size, backend=None, hook=False, whole_step=False):
     ids=["eager", "whole step compiled", "inductor"],
 )
 def test_watching_changes_nothing(options):
-    off, *watched = (
-        ddpkit.launch(everything, kwargs=options, watch=level, device="cpu")
-        for level in ("off", "steps", "ops")
-    )
+    off, *watched = (run_everything(level, **options) for level in ("off", "steps", "ops"))
     assert bool(off.results[0][2]) == bool(options)
     for run in watched:
         assert all(finding.basis == "predicted" for finding in run.findings)
@@ -170,7 +173,7 @@ def test_watching_changes_nothing(options):
 
 @needs_compiler
 def test_a_hook_that_changes_the_graphs_is_named():
-    a, b = (ddpkit.launch(everything, args=("inductor", hook), device="cpu") for hook in (False, True))
+    a, b = run_everything("steps", backend="inductor"), run_everything("steps", backend="inductor", hook=True)
     assert len(b.graphs) > len(a.graphs) > 0
     only_error(ddpkit.compare(a, b), "graph-changed")
 

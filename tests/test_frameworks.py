@@ -1,5 +1,6 @@
 """The real libraries. Lightning starts its own ranks; the others start as under torchrun."""
 
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -12,8 +13,8 @@ WORLD_SIZES = {"lightning": None, "accelerate": 2, "fsdp2": 2}
 
 @pytest.fixture(params=WORLD_SIZES)
 def check(request, tmp_path, monkeypatch):
-    if request.param != "fsdp2":
-        pytest.importorskip(request.param)
+    if request.param != "fsdp2" and not find_spec(request.param):  # importing it would take seconds
+        pytest.skip(f"{request.param} is not installed")
     monkeypatch.chdir(tmp_path)
     script = Path(__file__).parent / "frameworks" / f"with_{request.param}.py"
     return lambda fault: ddpkit.check(script, args=[fault], world_size=WORLD_SIZES[request.param])

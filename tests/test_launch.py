@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -136,6 +137,16 @@ def test_a_module_is_imported_as_last_edited(tmp_path, monkeypatch):
 def test_500_megabytes_come_back():
     run = ddpkit.launch(lambda rank, world_size: torch.full((62_500_000,), float(rank)))
     assert [(result.nbytes, result[-1].item()) for result in run.results] == [(250e6, 0), (250e6, 1)]
+
+
+def test_a_rank_runs_the_jobs_finalizers_and_none_of_the_nurserys():
+    def job(rank, world_size):
+        inherited = [finalizer for finalizer in weakref.finalize._registry if finalizer.atexit]
+        weakref.finalize(torch, print, "finalized")
+        return len(inherited)
+
+    run = ddpkit.launch(job, watch="off", device="cpu")  # a probe would add one
+    assert (run.results, printed(run)) == ([0, 0], ["finalized\n"] * 2)
 
 
 def test_a_ddp_model_comes_back_unwrapped():
@@ -270,7 +281,7 @@ def test_launches_at_once_and_after_threaded_work_in_this_process():
         assert [run.results for run in runs] == [[1, 1], [2, 2]]
 
 
-def test_repeated_launches_leak_nothing():
+def test_repeated_launches_leak_nothing(two_nurseries):
     def job(rank, world_size):
         step(*setup(rank))
         dist.destroy_process_group()
@@ -284,7 +295,7 @@ def test_repeated_launches_leak_nothing():
     assert census() == before
 
 
-def test_a_launch_works_after_its_nurseries_were_killed_or_left(monkeypatch):
+def test_a_launch_works_after_its_nurseries_were_killed_or_left(two_nurseries, monkeypatch):
     ddpkit.launch(add_ranks)
     for nursery in pool._idle:
         nursery.process.kill()
@@ -296,8 +307,8 @@ def test_a_launch_works_after_its_nurseries_were_killed_or_left(monkeypatch):
 
 def test_a_million_lines_are_kept_on_disk(capsys):
     def job(rank, world_size):
-        for number in range(1_000_000):
-            print(number)
+        for start in range(0, 1_000_000, 1000):
+            print("\n".join(map(str, range(start, start + 1000))))
 
     run = ddpkit.launch(job, world_size=1)
     assert printed(run)[0].splitlines() == [str(number) for number in range(1_000_000)]

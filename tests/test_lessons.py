@@ -6,9 +6,10 @@ import re
 import nbformat
 import pytest
 from lesson_claims import CLAIMS, assert_shown_in_order
+from shared_kernel import shared_kernel
 
 from ddpkit.course.checks import CHECKS
-from ddpkit.course.executing import chosen_lessons, execute
+from ddpkit.course.executing import chosen_lessons
 from ddpkit.course.questions import all_questions
 from ddpkit.course.refresh import absolute_paths
 from ddpkit.notebook.files import NOTEBOOKS, lessons
@@ -40,11 +41,19 @@ def assert_it_teaches(notebook, claims):
     assert not [output.text for output in outputs if output.get("name") == "stderr"]
 
 
+@pytest.fixture(scope="module")
+def kernel(tmp_path_factory):
+    """test_workshop.py runs a lesson in a kernel of its own."""
+    with shared_kernel(tmp_path_factory.mktemp("kernel")) as kernel:
+        yield kernel
+
+
 @pytest.mark.parametrize(
     ("number", "world_size"), [*((number, 2) for number in CLAIMS), ("00", 3), ("01", 3)]
 )
-def test_a_lesson_runs(number, world_size):
-    notebook = execute(*chosen_lessons([number]), {"world_size": world_size, "device": "cpu"})
+def test_a_lesson_runs(kernel, number, world_size, tmp_path):
+    [lesson] = chosen_lessons([number])
+    notebook = kernel.run_lesson(lesson, {"world_size": world_size, "device": "cpu"}, tmp_path)
     assert f"{world_size} ranks" in text_of(notebook.cells) or number == "07"
     assert_it_teaches(notebook, CLAIMS[number])
     if number == "07":
@@ -52,9 +61,9 @@ def test_a_lesson_runs(number, world_size):
             assert f"error[{kind}]" in text_of([cell], "text/html")
 
 
-def test_the_hooks_lesson_says_what_it_skips_without_a_compiler(monkeypatch):
+def test_the_hooks_lesson_says_what_it_skips_without_a_compiler(kernel, monkeypatch, tmp_path):
     monkeypatch.setenv("CXX", "no-such-compiler")
-    notebook = execute(*chosen_lessons(["04"]), {"device": "cpu"})
+    notebook = kernel.run_lesson(*chosen_lessons(["04"]), {"device": "cpu"}, tmp_path)
     assert_it_teaches(notebook, ["No C\\+\\+ compiler was found", *CLAIMS["04"][3:]])
 
 

@@ -33,8 +33,11 @@ def chosen_lessons(numbers: Sequence[str]) -> list[Path]:
     return [by_number[number.zfill(2)] for number in numbers] or list(by_number.values())
 
 
-def execute(lesson: Path, parameters: Mapping[str, Any] | None = None) -> Any:
-    """The notebook after a run in a folder of its own. The file is left as it is."""
+def execute(lesson: Path, parameters: Mapping[str, Any] | None = None, kernel: Any = None) -> Any:
+    """Run a lesson and return it with its outputs. The file is left as it is.
+
+    It gets a new kernel in a folder of its own, unless `kernel` is the manager of one that is running.
+    """
     need_lab_extra("papermill")
     import papermill
 
@@ -47,6 +50,7 @@ def execute(lesson: Path, parameters: Mapping[str, Any] | None = None) -> Any:
                 dict(parameters or {}),
                 cwd=folder,
                 progress_bar=False,
+                km=kernel,
                 kernel_manager_class=manager,
                 start_timeout=180,
                 extra_arguments=["--log-level=CRITICAL"],  # papermill's way of ending it logs an error

@@ -170,11 +170,13 @@ class Inquiry:
 
     def _rerun(self, purpose: str, remedies: list[Remedy], times: int, level: str = "") -> list[Diagnosis]:
         runs: list[Diagnosis] = []
+        # Even a lone rerun is followed by others, so the pool should keep their nurseries.
+        expected = max(times, len(self._laboratory.repeats))
         while len(runs) < times:
             run = self._laboratory.run(
                 purpose,
                 compared_with=runs,
-                runs_to_come=times - len(runs) - 1,
+                runs_to_come=expected - len(runs) - 1,
                 env={"PYTHONHASHSEED": "0"} if _has(remedies, FixedHashSeed) else {},
                 level=level or self._laboratory.job.settings.level,
                 trace=True,

@@ -11,6 +11,7 @@ import shutil
 import signal
 import sys
 import time
+import weakref
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle
@@ -26,6 +27,7 @@ PRELOADED = (
     "torch.utils.data",
     "numpy.random",
     "ddpkit.probes.installing",
+    "ddpkit.probes.shortening",
     "ddpkit.api.in_rank",
 )
 SET_PARENT_DEATH_SIGNAL, SET_CHILD_SUBREAPER = 1, 36  # prctl options
@@ -41,10 +43,7 @@ def main() -> None:
     idle_limit, owner = float(idle_seconds), int(owner_pid)
     _prctl(SET_CHILD_SUBREAPER, 1)  # orphans come to us, so none can slip away
     if temperature == "warm":
-        gc.disable()  # these imports leave little garbage, and looking for it takes a quarter of their time
-        for module in PRELOADED:
-            importlib.import_module(module)
-        gc.enable()
+        _preload()
     gc.freeze()  # a collection in a child would otherwise touch, and so copy, every page
     children: set[int] = set()
     folder, idle_since = "", time.monotonic()
@@ -70,6 +69,18 @@ def main() -> None:
         _end_descendants(children)
         shutil.rmtree(folder, ignore_errors=True)
     os._exit(0)
+
+
+def _preload() -> None:
+    gc.disable()  # these imports leave little garbage, and looking for it takes a quarter of their time
+    for module in PRELOADED:
+        importlib.import_module(module)
+    gc.enable()
+    # At exit torch unregisters its own operators one by one, which is half the cost of a short rank.
+    # Finalizers that the job makes are not here yet, so they still run.
+    for found in gc.get_objects():
+        if type(found) is weakref.finalize:
+            found.atexit = False
 
 
 def _fork(request: dict[str, Any], connection: Connection) -> int:

@@ -149,7 +149,7 @@ class Loan:
             _idle.extend(self.nurseries)
             _close([nursery for nursery in self.nurseries if not nursery.reusable])
             in_this_check = len(self.spent_seeds) + len(self.nurseries) + self.expected
-            kept = min(max(MOST_IDLE, in_this_check), MOST_IDLE_FOR_A_CHECK)
+            kept = max(MOST_IDLE, min(in_this_check, MOST_IDLE_FOR_A_CHECK))
             _close(_idle[:-kept])
             for nursery in _idle[:-MOST_RESTING]:
                 nursery.leave_sooner()
