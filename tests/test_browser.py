@@ -1,4 +1,4 @@
-"""The panel, the live view and live ranks in real JupyterLab. One server and one kernel serve all the tests."""
+"""The panel, the live view and live ranks in real JupyterLab. All tests share one server and kernel."""
 
 import re
 from pathlib import Path

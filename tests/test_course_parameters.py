@@ -2,7 +2,6 @@
 
 import pytest
 
-from ddpkit.course.executing import LessonFailed, chosen_lessons, execute
 from ddpkit.notebook import parameters as p
 
 RULES = {"world_size": p.whole(2, 8), "lr": p.number(0)}
@@ -81,13 +80,3 @@ def test_other_variables_of_a_live_kernel_are_not_parameters(cell):
     namespace = {"_ih": history, "world_size": "3", "lr": 0.1, "answer": 42}
     p.validate(namespace, **RULES)
     assert namespace["world_size"] == 3
-
-
-@pytest.mark.parametrize(
-    ("given", "message"),
-    [({"sed": 1}, "no parameter named sed; did you mean seed"), ({"world_size": 1}, "world_size must be")],
-)
-def test_a_lesson_stops_before_anything_runs(given, message):
-    # Cells 1 and 2 are the defaults and papermill's.
-    with pytest.raises(LessonFailed, match=f"cell 3: BadParameter: .*{message}"):
-        execute(*chosen_lessons(["6"]), given)

@@ -9,7 +9,8 @@ from lesson_claims import CLAIMS, assert_shown_in_order
 from shared_kernel import shared_kernel
 
 from ddpkit.course.checks import CHECKS
-from ddpkit.course.executing import chosen_lessons
+from ddpkit.course.choosing import chosen_lessons
+from ddpkit.course.executing import LessonFailed
 from ddpkit.course.questions import all_questions
 from ddpkit.course.refresh import absolute_paths
 from ddpkit.notebook.files import NOTEBOOKS, lessons
@@ -65,6 +66,16 @@ def test_the_hooks_lesson_says_what_it_skips_without_a_compiler(kernel, monkeypa
     monkeypatch.setenv("CXX", "no-such-compiler")
     notebook = kernel.run_lesson(*chosen_lessons(["04"]), {"device": "cpu"}, tmp_path)
     assert_it_teaches(notebook, ["No C\\+\\+ compiler was found", *CLAIMS["04"][3:]])
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [({"sed": 1}, "no parameter named sed; did you mean seed"), ({"world_size": 1}, "world_size must be")],
+)
+def test_a_lesson_stops_before_anything_runs(kernel, given, message, tmp_path):
+    # Cells 1 and 2 are the defaults and papermill's.
+    with pytest.raises(LessonFailed, match=f"cell 3: BadParameter: .*{message}"):
+        kernel.run_lesson(*chosen_lessons(["6"]), given, tmp_path)
 
 
 @committed

@@ -4,13 +4,12 @@ import logging
 import re
 import shutil
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ..notebook.files import NOTEBOOKS, lessons
+from ..notebook.files import NOTEBOOKS
 from ..notebook.kernel import need_lab_extra, own_kernel
-from ..records.errors import BadInput
 
 KERNEL = {"display_name": "Python 3 (ipykernel)", "language": "python", "name": "python3"}
 STATIC_TYPES = ("text/plain", "text/html", "image/png")
@@ -22,15 +21,6 @@ INCIDENTAL = re.compile(f"{TIME_TAKEN}|{BUILD_FOLDER}|{CHECKOUT}")
 
 class LessonFailed(RuntimeError):
     """A cell of a lesson raised."""
-
-
-def chosen_lessons(numbers: Sequence[str]) -> list[Path]:
-    """The lessons with these numbers, such as "3" or "03"; all of them for none."""
-    by_number = {path.name[:2]: path for path in lessons()}
-    for number in numbers:
-        if number.zfill(2) not in by_number:
-            raise BadInput(f"there is no lesson {number}; the lessons are {', '.join(by_number)}")
-    return [by_number[number.zfill(2)] for number in numbers] or list(by_number.values())
 
 
 def execute(lesson: Path, parameters: Mapping[str, Any] | None = None, kernel: Any = None) -> Any:
