@@ -1,4 +1,13 @@
-"""The life of a process just forked from a nursery: become what a new interpreter would be, then run."""
+"""The life of a process just forked from a nursery: become what a new interpreter would be, then run.
+
+The supervisor's request says what kind of process this is to be:
+
+    function          a rank that calls the user's function
+    script, module    what `python train.py` or `python -m train` would be
+    command           it only waits for the user's launch command
+    spawned           a child that a script has asked multiprocessing for
+    store             the rendezvous, where the ranks find each other
+"""
 
 import importlib
 import io
@@ -13,7 +22,7 @@ from contextlib import contextmanager
 from importlib.machinery import SourceFileLoader
 from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
-from types import FunctionType, ModuleType
+from types import FunctionType
 from typing import Any, NoReturn
 
 import cloudpickle
@@ -21,32 +30,35 @@ import cloudpickle
 from ..probes import lifecycle, sites, watching
 from ..probes.settings import settings
 from . import commands, shipping, spawning
-from .running import run_and_exit, run_script
+from .running import new_main_module, run_and_exit, run_script
+
+STDOUT, STDERR = 1, 2
 
 
 def main(request: dict[str, Any], socket: int | None) -> NoReturn:
     """`socket` is the one that a store listens on, or the line to the script that spawns this process."""
-    if socket is not None and request["task"]["kind"] == "spawned":
-        _run_spawned(socket, request["folder"])
+    task, name, folder = request["task"], request["name"], request["folder"]
+    if socket is not None and task["kind"] == "spawned":
+        _run_spawned(socket, folder)
     os.environ.clear()
     os.environ.update(request["environment"])
     os.chdir(request["cwd"])
-    _log_to(Path(request["folder"], request["name"] + ".log"))
+    _log_to(Path(folder, f"{name}.log"))
     if socket is not None:
         _serve_rendezvous(socket)
-    _forget_the_nursery(request["folder"])
+    _forget_the_nursery(folder)
     try:
-        watching.begin(request["name"], **request["header"])
+        watching.begin(name, **request["header"])
     except BaseException:
         traceback.print_exc()  # the supervisor shows this log, as there will be no journal
         raise
-    if request["task"]["kind"] == "function":
-        run_and_exit(lambda: _run_function(request["task"], request["header"], request["name"]))
-    if request["task"]["kind"] == "command":
-        run_and_exit(lambda: commands.run_command(request["task"]["words"]))
+    if task["kind"] == "function":
+        run_and_exit(lambda: _run_function(task, request["header"], name))
+    if task["kind"] == "command":
+        run_and_exit(lambda: commands.run_command(task["words"]))
     if settings.warm_spawns:
         spawning.offer(settings.warm_spawns)
-    run_and_exit(lambda: run_script(request["task"]))
+    run_and_exit(lambda: run_script(task))
 
 
 def _run_spawned(line: int, folder: str) -> NoReturn:
@@ -59,8 +71,8 @@ def _run_spawned(line: int, folder: str) -> NoReturn:
 
 def _log_to(path: Path) -> None:
     log = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
-    for descriptor in (1, 2):
-        os.dup2(log, descriptor)
+    os.dup2(log, STDOUT)
+    os.dup2(log, STDERR)
     os.close(log)
     _write_whole_lines()
 
@@ -88,11 +100,14 @@ def _forget_the_nursery(folder: str) -> None:
         sys.modules["numpy"].random.seed()
     signal.signal(signal.SIGINT, signal.default_int_handler)
     importlib.invalidate_caches()
-    sys.modules["__main__"] = sys.modules["__mp_main__"] = ModuleType("__main__")
+    new_main_module()
     # Its sockets then go with the run's folder, even if we have to kill the rank.
     multiprocessing.current_process()._config["tempdir"] = folder  # type: ignore[attr-defined]
+    _import_user_files_from_source()
 
-    # Cached bytecode is trusted to the second, and would miss a quick edit of a module.
+
+def _import_user_files_from_source() -> None:
+    """Cached bytecode is trusted to the second, and would miss a quick edit of a module."""
     cached = SourceFileLoader.get_code
 
     def get_code(loader: SourceFileLoader, name: str) -> Any:
@@ -105,9 +120,9 @@ def _forget_the_nursery(folder: str) -> None:
 
 def _run_function(task: dict[str, Any], header: dict[str, Any], name: str) -> None:
     import torch
-    import torch.distributed as dist
 
-    sys.path[:], sys.argv[:] = task["path"], [""]
+    sys.path[:] = task["path"]
+    sys.argv[:] = [""]
     rank, world_size = header["slot"], header["world_size"]
     device = torch.device(task["devices"][rank])
     os.environ["DDPKIT_DEVICE"] = str(device)
@@ -115,14 +130,26 @@ def _run_function(task: dict[str, Any], header: dict[str, Any], name: str) -> No
         torch.cuda.set_device(device)
     function, args, kwargs, classes, cells = shipping.unpack(Path(settings.folder, "job.pickle"))
     for file, (cell, lines) in cells.items():
-        linecache.cache[file] = (sum(map(len, lines)), None, lines, file)
-        sites.cell_names[file] = cell
+        _remember_cell(file, cell, lines)
     _make_importable(classes)
     if task["init"]:
-        with _without_gloos_banner(task["backend"]):
-            dist.init_process_group(task["backend"], device_id=device if task["backend"] == "nccl" else None)
+        _join_the_group(task["backend"], device)
     result = function(rank, world_size, *args, **kwargs)
-    shipping.write_result(result, classes, Path(settings.folder, name + ".result"))
+    shipping.write_result(result, classes, Path(settings.folder, f"{name}.result"))
+
+
+def _remember_cell(file: str, cell: str, lines: list[str]) -> None:
+    """A cell is in no file, so tracebacks and findings need to be given its text."""
+    size, modified = sum(map(len, lines)), None  # with no time, linecache never looks for the file
+    linecache.cache[file] = (size, modified, lines, file)
+    sites.cell_names[file] = cell
+
+
+def _join_the_group(backend: str, device: Any) -> None:
+    import torch.distributed as dist
+
+    with _without_gloos_banner(backend):
+        dist.init_process_group(backend, device_id=device if backend == "nccl" else None)
 
 
 @contextmanager
@@ -131,11 +158,11 @@ def _without_gloos_banner(backend: str) -> Iterator[None]:
     lifecycle.flush_output()
     if backend == "gloo":
         with open(os.devnull, "wb") as nowhere:
-            os.dup2(nowhere.fileno(), 1)
+            os.dup2(nowhere.fileno(), STDOUT)
     try:
         yield
     finally:
-        os.dup2(2, 1)  # both lead to the rank's log
+        os.dup2(STDERR, STDOUT)  # both lead to the rank's log
 
 
 def _make_importable(classes: list[type]) -> None:
@@ -145,7 +172,9 @@ def _make_importable(classes: list[type]) -> None:
             vars(sys.modules["__main__"]).setdefault(kind.__name__, kind)
 
     def by_value(pickler: Any, value: Any) -> Any:
-        if isinstance(value, type | FunctionType) and (value.__module__ == "__main__" or value in classes):
+        if not isinstance(value, type | FunctionType):
+            return NotImplemented
+        if value.__module__ == "__main__" or value in classes:
             return cloudpickle.loads, (cloudpickle.dumps(value),)
         return NotImplemented
 

@@ -37,27 +37,50 @@ def run_and_exit(body: Callable[[], object]) -> NoReturn:
 
 def _wind_down() -> None:
     """What the interpreter does at exit: join threads, run handlers, and close forgotten files."""
-    if "torch" in sys.modules and sys.modules["torch"].cuda.is_initialized():
-        sys.modules["torch"].cuda.synchronize()  # the others need the NCCL calls that are still queued
+    torch = sys.modules.get("torch")
+    if torch and torch.cuda.is_initialized():
+        torch.cuda.synchronize()  # the others need the NCCL calls that are still queued
     with suppress(Exception):
         threading._shutdown()  # type: ignore[attr-defined]
     atexit._run_exitfuncs()
+    _flush_open_files()
+    vars(sys.modules["__main__"]).clear()  # so that the script's own objects are finalized
+
+
+def _flush_open_files() -> None:
     for found in gc.get_objects():
-        if issubclass(type(found), io.IOBase) and found not in (sys.stdout, sys.stderr):
+        is_file = issubclass(type(found), io.IOBase)  # isinstance would wake lazy proxies
+        if is_file and found not in (sys.stdout, sys.stderr):
             with suppress(Exception):
                 found.flush()
-    vars(sys.modules["__main__"]).clear()
+
+
+def new_main_module() -> ModuleType:
+    """Make `__main__` an empty module, under multiprocessing's name for it too."""
+    module = ModuleType("__main__")
+    sys.modules["__main__"] = module
+    sys.modules["__mp_main__"] = module
+    return module
 
 
 def run_script(task: dict[str, Any]) -> None:
-    args = [arg.replace("{local_rank}", os.environ.get("LOCAL_RANK", "0")) for arg in task["args"]]
+    local_rank = os.environ.get("LOCAL_RANK", "0")
+    args = [arg.replace("{local_rank}", local_rank) for arg in task["args"]]
     sys.argv[:] = [task["name"], *args]
     if task["kind"] == "module":
-        sys.path.insert(0, os.getcwd())
-        runpy.run_module(task["name"], run_name="__main__", alter_sys=True)
-        return
-    path = os.path.abspath(task["name"])
+        _run_module(task["name"])
+    else:
+        _run_file(os.path.abspath(task["name"]))
+
+
+def _run_module(name: str) -> None:
+    sys.path.insert(0, os.getcwd())
+    runpy.run_module(name, run_name="__main__", alter_sys=True)
+
+
+def _run_file(path: str) -> None:
     sys.path.insert(0, os.path.dirname(os.path.realpath(path)))
-    script = sys.modules["__main__"] = sys.modules["__mp_main__"] = ModuleType("__main__")
-    vars(script).update(__file__=path, __loader__=SourceFileLoader("__main__", path), __cached__=None)
-    exec(compile(Path(path).read_bytes(), path, "exec", dont_inherit=True), vars(script))
+    namespace = vars(new_main_module())
+    namespace.update(__file__=path, __loader__=SourceFileLoader("__main__", path), __cached__=None)
+    code = compile(Path(path).read_bytes(), path, "exec", dont_inherit=True)
+    exec(code, namespace)

@@ -15,14 +15,33 @@ from .devices import gpu_of, gpus, index_of, storage_of
 from .patching import Function, constant, for_script, replace, replace_private
 
 NCCL_VERSION = (2, 27, 0)
-_NOTHING = (
-    "init empty_cache ipc_collect set_per_process_memory_fraction set_sync_debug_mode "
-    "reset_peak_memory_stats reset_max_memory_allocated reset_max_memory_cached "
-    "reset_accumulated_memory_stats"
+NO_DEVICE = -1  # torch's index for leaving the current device as it is
+KIB, MIB, GIB = 2**10, 2**20, 2**30
+# The functions of torch.cuda that do nothing in a rehearsal, and the gauges that read zero.
+_DOING_NOTHING = (
+    "init",
+    "empty_cache",
+    "ipc_collect",
+    "set_per_process_memory_fraction",
+    "set_sync_debug_mode",
+    "reset_peak_memory_stats",
+    "reset_max_memory_allocated",
+    "reset_max_memory_cached",
+    "reset_accumulated_memory_stats",
 )
-_ZERO = (
-    "memory_allocated max_memory_allocated memory_reserved max_memory_reserved memory_cached "
-    "max_memory_cached memory_usage device_memory_used utilization temperature power_draw clock_rate"
+_READING_ZERO = (
+    "memory_allocated",
+    "max_memory_allocated",
+    "memory_reserved",
+    "max_memory_reserved",
+    "memory_cached",
+    "max_memory_cached",
+    "memory_usage",
+    "device_memory_used",
+    "utilization",
+    "temperature",
+    "power_draw",
+    "clock_rate",
 )
 _LEGACY_TYPES = ("Float", "Double", "Half", "BFloat16", "Long", "Int", "Short", "Char", "Byte", "Bool")
 
@@ -34,11 +53,11 @@ class Properties:
     name: str = "ddpkit rehearsal GPU"
     major: int = 8
     minor: int = 0
-    total_memory: int = 40 << 30
+    total_memory: int = 40 * GIB
     multi_processor_count: int = 108
     max_threads_per_multi_processor: int = 2048
     warp_size: int = 32
-    L2_cache_size: int = 40 << 20
+    L2_cache_size: int = 40 * MIB
     is_integrated: int = 0
     is_multi_gpu_board: int = 0
     uuid: str = "00000000-0000-0000-0000-000000000000"
@@ -51,9 +70,9 @@ class Properties:
     memory_bus_width: int = 5120
     max_threads_per_block: int = 1024
     regs_per_multiprocessor: int = 65536
-    shared_memory_per_block: int = 48 << 10
-    shared_memory_per_block_optin: int = 163 << 10
-    shared_memory_per_multiprocessor: int = 164 << 10
+    shared_memory_per_block: int = 48 * KIB
+    shared_memory_per_block_optin: int = 163 * KIB
+    shared_memory_per_multiprocessor: int = 164 * KIB
 
 
 def _set_device(device: Any) -> None:
@@ -69,7 +88,7 @@ class Device:
     """`torch.cuda.device`. It leaves a CPU device be, since compiled code's outputs report one."""
 
     def __init__(self, device: Any) -> None:
-        self.idx = None if device == -1 else index_of(device)
+        self.idx = None if device == NO_DEVICE else index_of(device)
 
     def __enter__(self) -> None:
         self.prev_idx = gpus.current
@@ -106,7 +125,8 @@ def _refuse_graph(*args: Any, **kwargs: Any) -> None:
 
 
 def _install_legacy_types() -> None:
-    for name in (f"{kind}Tensor" for kind in _LEGACY_TYPES):
+    for kind in _LEGACY_TYPES:
+        name = f"{kind}Tensor"
         setattr(torch.cuda, name, _LegacyType(name, (), {"__module__": "torch.cuda"}))
     set_type = torch.set_default_tensor_type
 
@@ -130,32 +150,37 @@ def _install_accelerator() -> None:
         "get_memory_info": torch.cuda.mem_get_info,
         "current_stream": lambda device=None: torch.cuda.current_stream(device),
     }
-    shared = [*_NOTHING.split(), *_ZERO.split(), "memory_stats", "synchronize"]
+    shared = [*_DOING_NOTHING, *_READING_ZERO, "memory_stats", "synchronize"]
     answers |= {name: getattr(torch.cuda, name) for name in shared}
     for name, answer in answers.items():
         if hasattr(torch.accelerator, name):
             setattr(torch.accelerator, name, for_script(answer, getattr(torch.accelerator, name)))
 
 
-def install() -> None:
-    gpu = Properties()
+def _install_memory(gpu: Properties) -> None:
+    answers: dict[str, Function] = {
+        "mem_get_info": constant((gpu.total_memory, gpu.total_memory)),
+        "memory_stats": lambda device=None: collections.defaultdict(int),
+        "memory_summary": constant("no GPU memory is used in a rehearsal"),
+    }
+    for name in _DOING_NOTHING:
+        answers[name] = constant(None)
+    for name in _READING_ZERO:
+        answers[name] = constant(0)
+    also_in_memory = {name: answer for name, answer in answers.items() if hasattr(torch.cuda.memory, name)}
+    replace(torch.cuda.memory, **also_in_memory)
+    replace(torch.cuda, **answers)
+
+
+def _install_devices(gpu: Properties) -> None:
     for module in (torch.cuda, torch.accelerator):
         replace(
             module,
             is_available=for_script(constant(True), constant(False)),
             device_count=for_script(lambda: gpus.count, constant(0)),
         )
-    memory: dict[str, Function] = {
-        **{name: constant(None) for name in _NOTHING.split()},
-        **{name: constant(0) for name in _ZERO.split()},
-        "mem_get_info": constant((gpu.total_memory, gpu.total_memory)),
-        "memory_stats": lambda device=None: collections.defaultdict(int),
-        "memory_summary": constant("no GPU memory is used in a rehearsal"),
-    }
-    replace(torch.cuda.memory, **{name: f for name, f in memory.items() if hasattr(torch.cuda.memory, name)})
     replace(
         torch.cuda,
-        **memory,
         # The compiler would know a plain function here, and put a real wait into its graph.
         synchronize=functools.partial(constant(None)),
         set_device=_set_device,
@@ -171,16 +196,32 @@ def install() -> None:
         is_current_stream_capturing=constant(False),
         can_device_access_peer=constant(True),
     )
-    for name in ("record_memory", "dump_memory"):
-        replace_private(name, constant(None))
-    replace(torch.cuda.nccl, version=constant(NCCL_VERSION))
+
+
+def _silence_profilers() -> None:
+    replace_private("record_memory", constant(None))
+    replace_private("dump_memory", constant(None))
     replace(torch.cuda.profiler, start=constant(None), stop=constant(None))
-    replace(torch.cuda.nvtx, **{name: constant(0) for name in ("range_push", "range_pop", "mark")})
-    replace(torch.cuda.nvtx, range_start=constant(0), range_end=constant(None))
+    replace(
+        torch.cuda.nvtx,
+        range_push=constant(0),
+        range_pop=constant(0),
+        mark=constant(0),
+        range_start=constant(0),
+        range_end=constant(None),
+    )
+
+
+def install() -> None:
+    gpu = Properties()
+    _install_devices(gpu)
+    _install_memory(gpu)
+    _install_accelerator()  # after those two, whose answers it shares
+    _install_legacy_types()
+    _silence_profilers()
+    replace(torch.cuda.nccl, version=constant(NCCL_VERSION))
+    replace(torch.cuda.CUDAGraph, __init__=_refuse_graph)
     # A script may allow only the fused attention kernels, which on the CPU refuse dropout.
     replace_private("allow_unfused_attention", constant(None))
-    replace(torch.cuda.CUDAGraph, __init__=_refuse_graph)
-    _install_accelerator()
-    _install_legacy_types()
     # A DataLoader that sees no GPU already skips pinning. Only its complaint is out of place.
     warnings.filterwarnings("ignore", message="'pin_memory' argument is set as true")

@@ -10,6 +10,7 @@ of a loop in which the ranks have mostly the same keys, and meet them at differe
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from ...records.calls import Call
 from ...records.finding import Finding, few, listed
@@ -18,10 +19,20 @@ from ...records.process import Process
 from ...records.recording import Ranks
 from .matching import Pairing
 
+LEAST_SHARED = 0.5  # of a pass's keys; with fewer in common, the ranks walk different things
+
+
+class Pair(NamedTuple):
+    """Two ranks' calls that go together."""
+
+    place: int  # on the first rank
+    ours: Call
+    theirs: Call
+
 
 @dataclass
 class Round:
-    """One pass of a loop, on two ranks."""
+    """One pass of a loop, and the keys that each of two ranks met in it."""
 
     call: Call
     place: int  # of its first call, on the first rank
@@ -29,11 +40,23 @@ class Round:
     ours: list[str] = field(default_factory=list)
     theirs: list[str] = field(default_factory=list)
 
+    def is_at(self, pair: Pair) -> bool:
+        """Whether this is a further call for the keys that it met last."""
+        return self.ours[-1] == pair.ours.key and self.theirs[-1] == pair.theirs.key
+
+    def has_met(self, pair: Pair) -> bool:
+        return pair.ours.key in self.ours or pair.theirs.key in self.theirs
+
+    @property
+    def differing_keys(self) -> list[tuple[str, str]]:
+        return [(ours, theirs) for ours, theirs in zip(self.ours, self.theirs) if ours != theirs]
+
     @property
     def is_shuffled(self) -> bool:
         shared = set(self.ours) & set(self.theirs)
-        misplaced = any(x != y and {x, y} & shared for x, y in zip(self.ours, self.theirs))
-        return misplaced and 2 * len(shared) >= len(self.ours)
+        if len(shared) < LEAST_SHARED * len(self.ours):
+            return False
+        return any(ours in shared or theirs in shared for ours, theirs in self.differing_keys)
 
 
 def find(ranks: Ranks) -> Finding | None:
@@ -43,49 +66,56 @@ def find(ranks: Ranks) -> Finding | None:
         first, *others = places
         for other in others:
             pairs = [
-                (x, ranks[first].calls[x], ranks[other].calls[y])
-                for x, y in zip(places[first], places[other])
+                Pair(our_place, ranks[first].calls[our_place], ranks[other].calls[their_place])
+                for our_place, their_place in zip(places[first], places[other])
             ]
-            if all(ours.key == theirs.key for _, ours, theirs in pairs):
+            if all(pair.ours.key == pair.theirs.key for pair in pairs):
                 continue
             shuffled = [one for one in _rounds(ranks[first], pairs) if one.is_shuffled]
             if shuffled:
-                return _finding(min(shuffled, key=lambda one: one.place), ranks, first, other)
+                earliest = min(shuffled, key=lambda one: one.place)
+                return _finding(earliest, ranks, first, other)
     return None
 
 
-def _rounds(process: Process, pairs: list[tuple[int, Call, Call]]) -> Iterator[Round]:
-    """A pass ends where a key comes round again, or a step is taken."""
+def _rounds(process: Process, pairs: list[Pair]) -> Iterator[Round]:
+    """Each line that makes a call is taken for a loop of its own."""
     by_site = defaultdict(list)
-    for place, ours, theirs in pairs:
-        if ours.key and theirs.key and ours.site == theirs.site:
-            by_site[ours.site].append((place, ours, theirs))
-    for calls in by_site.values():
-        current: Round | None = None
-        for place, ours, theirs in calls:
-            step = process.step_of(place)
-            if current and (current.ours[-1], current.theirs[-1]) == (ours.key, theirs.key):
-                continue  # a further call for the same keys
-            if current and (step != current.step or ours.key in current.ours or theirs.key in current.theirs):
-                yield current
-                current = None
-            current = current or Round(ours, place, step)
-            current.ours.append(ours.key)
-            current.theirs.append(theirs.key)
-        if current:
-            yield current
+    for pair in pairs:
+        if pair.ours.key and pair.theirs.key and pair.ours.site == pair.theirs.site:
+            by_site[pair.ours.site].append(pair)
+    for of_one_line in by_site.values():
+        yield from _cut_into_rounds(process, of_one_line)
+
+
+def _cut_into_rounds(process: Process, pairs: list[Pair]) -> list[Round]:
+    """A pass ends where a key comes round again, or a step is taken."""
+    rounds: list[Round] = []
+    for pair in pairs:
+        if rounds and rounds[-1].is_at(pair):
+            continue
+        step = process.step_of(pair.place)
+        if not rounds or rounds[-1].step != step or rounds[-1].has_met(pair):
+            rounds.append(Round(pair.ours, pair.place, step))
+        rounds[-1].ours.append(pair.ours.key)
+        rounds[-1].theirs.append(pair.theirs.key)
+    return rounds
 
 
 def _finding(walked: Round, ranks: Ranks, first: int, other: int) -> Finding:
     call = walked.call
-    ours, theirs = next((x, y) for x, y in zip(walked.ours, walked.theirs) if x != y)
-    lines = (*call.site[:1], *call.walk, *call.site[1:2])
+    ours, theirs = walked.differing_keys[0]
+    own_line, callers_line = call.site[:1], call.site[1:2]
+    locations = []
+    for line in (*own_line, *call.walk, *callers_line):
+        locations += ranks[first].locate((line,))
+        locations += ranks[other].locate((line,))
     return COLLECTIVE_MISMATCH.finding(
         f"the ranks walk their keys in different orders: rank {first}'s {call.api or call.op} for {ours} "
         f"is paired with rank {other}'s for {theirs}",
         ranks=[first, other],
         step=walked.step if ranks[first].steps else None,
-        locations=few(at for line in lines for rank in (first, other) for at in ranks[rank].locate((line,))),
+        locations=few(locations),
         notes=[
             f"rank {first} walks {listed(walked.ours)}; rank {other} walks {listed(walked.theirs)}",
             "calls pair up by their order alone, so different quantities are mixed and nothing raises",

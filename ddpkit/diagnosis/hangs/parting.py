@@ -1,9 +1,17 @@
-"""Where two ranks parted ways, which is often long before they got stuck."""
+"""Where two ranks parted ways, which is often long before they got stuck.
+
+    rank 0   forward  backward  forward  backward  forward  backward (stuck)
+    rank 1   forward  backward  forward            forward  backward  (has finished)
+
+Rank 0 hangs in its last pass, but the fault is the backward() that rank 1 skipped. So we lay the two ranks'
+passes, or their calls, side by side and report the first place where they differ.
+"""
 
 from bisect import bisect
 from dataclasses import dataclass, field
 from itertools import pairwise, zip_longest
 
+from ...records.calls import Call
 from ...records.events import Batch, EpochEdge, Leave
 from ...records.finding import Location, count
 from ...records.process import Process
@@ -30,42 +38,68 @@ def in_pairing(pairing: Pairing, fault: Fault, a: int, b: int) -> Parting | None
 
     Two lines that each belong to one rank, as in `if rank == 0: ... else: ...`, are meant to pair up.
     """
-    places = pairing.places.get(pairing.call(*next(iter(fault.calls.items()))).sequence, {})
-    ours, theirs = ([pairing.call(rank, place) for place in places.get(rank, ())] for rank in (a, b))
-    common = {call.site for call in ours} & {call.site for call in theirs}
-    for position, x, y in zip(range(fault.position or 0), ours, theirs):
-        if x.site != y.site and common & {x.site, y.site} and "join" not in (x.origin, y.origin):
-            depth = next(depth for depth, (f, g) in enumerate(zip_longest(x.site, y.site)) if f != g)
-            return Parting(
-                f"the ranks parted ways {count((fault.position or 0) - position, 'call')} "
-                f"earlier: rank {a}'s "
-                f"{x.op} from {where(x.site[depth:])} was paired with rank {b}'s from "
-                f"{where(y.site[depth:])}",
-                pairing.ranks[a].locate(x.site[depth:]) + pairing.ranks[b].locate(y.site[depth:]),
-                "a call that only some ranks make shifts every later pair: make it on all ranks, or on none",
-            )
+    some_rank, its_place = next(iter(fault.calls.items()))
+    places = pairing.places.get(pairing.call(some_rank, its_place).sequence, {})
+    calls_of_a = [pairing.call(a, place) for place in places.get(a, ())]
+    calls_of_b = [pairing.call(b, place) for place in places.get(b, ())]
+    run_by_both = {call.site for call in calls_of_a} & {call.site for call in calls_of_b}
+    stuck_at = fault.position or 0
+    for position, ours, theirs in zip(range(stuck_at), calls_of_a, calls_of_b):
+        if ours.site == theirs.site or "join" in (ours.origin, theirs.origin):
+            continue
+        if ours.site not in run_by_both and theirs.site not in run_by_both:
+            continue
+        depth = _frames_in_common(ours, theirs)
+        our_site, their_site = ours.site[depth:], theirs.site[depth:]
+        return Parting(
+            f"the ranks parted ways {count(stuck_at - position, 'call')} earlier: rank {a}'s {ours.op} "
+            f"from {where(our_site)} was paired with rank {b}'s from {where(their_site)}",
+            pairing.ranks[a].locate(our_site) + pairing.ranks[b].locate(their_site),
+            "a call that only some ranks make shifts every later pair: make it on all ranks, or on none",
+        )
     return None
+
+
+def _frames_in_common(ours: Call, theirs: Call) -> int:
+    """Two calls may share a helper's lines, and differ only in who called it."""
+    depth = 0
+    for our_frame, their_frame in zip(ours.site, theirs.site):
+        if our_frame != their_frame:
+            break
+        depth += 1
+    return depth
 
 
 def in_training(a: Process, b: Process) -> Parting | None:
     """The first forward or backward pass that one rank ran and the other did not. DDP holds up `a`."""
     if uses_join(a) or uses_join(b):
         return None
-    mine, theirs = (
-        [one for one in passes_of(p) if one.is_backward or one.builds_a_graph or one.elements] for p in (a, b)
-    )
-    for number, (x, y) in enumerate(zip_longest(mine, theirs)):
-        if x is None or y is None:
-            longer, extra = (b, y) if x is None else (a, x)
-            if extra.is_forward and not _is_trained_from(extra, mine + theirs):
-                return _lone_forward(longer, extra)
-            return _ran_out(a, b) if y is None else _ran_out(b, a)
-        under_way = number == len(mine) - 1 and x.elements < y.elements and x.elements > 0
-        if _shape(x) != _shape(y) and not under_way:
-            before = (mine[number - 1], theirs[number - 1]) if number else (None, None)
-            if found := _explain(a, x, before[0], y) or _explain(b, y, before[1], x):
+    passes_of_a, passes_of_b = _passes_that_matter(a), _passes_that_matter(b)
+    our_previous = their_previous = None
+    for ours, theirs in zip_longest(passes_of_a, passes_of_b):
+        if ours is None:
+            return _extra_pass(b, a, theirs, passes_of_a + passes_of_b)
+        if theirs is None:
+            return _extra_pass(a, b, ours, passes_of_a + passes_of_b)
+        is_under_way = ours is passes_of_a[-1] and 0 < ours.elements < theirs.elements
+        if _shape(ours) != _shape(theirs) and not is_under_way:
+            found = _explain(a, ours, our_previous, theirs) or _explain(b, theirs, their_previous, ours)
+            if found:
                 return found
+        our_previous, their_previous = ours, theirs
     return None
+
+
+def _passes_that_matter(process: Process) -> list[Pass]:
+    """A forward pass that builds no graph and sends nothing concerns no other rank."""
+    return [one for one in passes_of(process) if one.is_backward or one.builds_a_graph or one.elements]
+
+
+def _extra_pass(longer: Process, shorter: Process, extra: Pass, passes: list[Pass]) -> Parting | None:
+    """Explain the pass that `longer` ran after the last one of `shorter`."""
+    if extra.is_forward and not _is_trained_from(extra, passes):
+        return _lone_forward(longer, extra)
+    return _ran_out(longer, shorter)
 
 
 def _shape(one: Pass) -> tuple[object, ...]:
@@ -75,32 +109,32 @@ def _shape(one: Pass) -> tuple[object, ...]:
 
 
 def _is_trained_from(forward: Pass, passes: list[Pass]) -> bool:
-    trained = {x.site for x, y in pairwise(passes) if y.is_backward}
+    """Whether this is the training loop's forward pass: one whose line a backward() has followed."""
+    trained = {one.site for one, following in pairwise(passes) if following.is_backward}
     return forward.builds_a_graph and (forward.site in trained or not trained)
 
 
 def _explain(process: Process, mine: Pass, before: Pass | None, theirs: Pass) -> Parting | None:
     """What `process` did wrong, if it is the one that did."""
     rank, step = process.rank, mine.event.step + 1
+    parted = f"the ranks parted ways at step {step}"
     after_forward = before is not None and before.is_forward
     if mine.is_forward and not mine.builds_a_graph:
         return _lone_forward(process, mine)
     if mine.is_forward and theirs.is_backward and before and after_forward:
         return Parting(
-            f"the ranks parted ways at step {step}: "
-            f"rank {rank} ran the forward pass at {where(before.site)} and "
+            f"{parted}: rank {rank} ran the forward pass at {where(before.site)} and "
             "skipped its backward(), so from there on gradients of different batches were averaged",
             process.locate(before.site),
             "decide together whether to skip a batch (all_reduce a flag), or run backward() on a zeroed loss",
             step,
         )
     if mine.is_forward and theirs.is_forward and theirs.syncs and not mine.syncs:
-        note = f"the ranks parted ways at step {step}: no_sync() covered the forward pass on rank {rank} only"
+        note = f"{parted}: no_sync() covered the forward pass on rank {rank} only"
         return Parting(note, process.locate(mine.site), "enter no_sync() on all ranks or on none", step)
     if mine.is_backward and theirs.is_forward and not after_forward and theirs.builds_a_graph:
         return Parting(
-            f"the ranks parted ways at step {step}: "
-            f"rank {rank}'s forward pass went around the DDP wrapper, so "
+            f"{parted}: rank {rank}'s forward pass went around the DDP wrapper, so "
             "its backward() averaged nothing",
             process.locate(mine.around or mine.site),
             "call the wrapper, not .module, on every rank",
@@ -108,7 +142,7 @@ def _explain(process: Process, mine: Pass, before: Pass | None, theirs: Pass) ->
         )
     if mine.is_backward and theirs.is_backward and mine.elements < theirs.elements:
         return Parting(
-            f"the ranks parted ways at step {step}: rank {rank}'s backward() left some parameters without a "
+            f"{parted}: rank {rank}'s backward() left some parameters without a "
             "gradient, and DDP sends a bucket only when all of its gradients are there",
             process.locate(mine.site),
             "pass find_unused_parameters=True to DDP, or use every parameter on every rank",
@@ -119,9 +153,8 @@ def _explain(process: Process, mine: Pass, before: Pass | None, theirs: Pass) ->
 
 def _lone_forward(process: Process, forward: Pass) -> Parting:
     return Parting(
-        f"rank {process.rank} ran a forward pass through the DDP wrapper at "
-        f"{where(forward.site)} that others did "
-        "not; the wrapper broadcasts buffers, such as BatchNorm's, and expects every rank there",
+        f"rank {process.rank} ran a forward pass through the DDP wrapper at {where(forward.site)} that "
+        "others did not; the wrapper broadcasts buffers, such as BatchNorm's, and expects every rank there",
         process.locate(forward.site),
         "to evaluate on one rank, call the inner model (ddp.module) under torch.no_grad()",
         forward.event.step + 1,
@@ -130,27 +163,41 @@ def _lone_forward(process: Process, forward: Pass) -> Parting:
 
 def _ran_out(longer: Process, shorter: Process) -> Parting | None:
     """One rank trains on while the other has left the loop: for want of batches, or by a way of its own."""
-    ended = shorter.state == "finished" or bool(shorter.last(Leave))
-    loop = "after" if ended else shorter.calls[-1].loop
-    if loop == "inner" or (shorter.end and shorter.end.how == "exited" and shorter.end.site):
+    loop = _place_in_the_loop(shorter)
+    has_exited = shorter.end and shorter.end.how == "exited" and shorter.end.site
+    if loop == "inner" or has_exited:
         return None
     note = f"rank {shorter.rank} left the training loop after {count(shorter.steps, 'step')}"
-    theirs, mine = (_batches_in_epochs(process) for process in (longer, shorter))
-    exhausted = any(edge.complete for edge in shorter.all(EpochEdge)[-1:])
-    if exhausted and theirs[len(mine) - 1 : len(mine)] != mine[-1:]:
-        note += f": its loader ran out after {count(mine[-1], 'batch')}, and rank {longer.rank}'s has more"
+    batches = _batches_in_epochs(shorter)
+    last_edge = shorter.last(EpochEdge)
+    is_exhausted = last_edge is not None and last_edge.complete
+    if is_exhausted and _last_epoch_differs(batches, _batches_in_epochs(longer)):
+        note += f": its loader ran out after {count(batches[-1], 'batch')}, and rank {longer.rank}'s has more"
         return Parting(note, help=EVEN_OUT)
     # With no `loop`, it has run no backward(), so nothing shows where its training loop is.
-    if loop in ("branch", "") or (exhausted and loop != "after"):
+    if loop in ("branch", "") or (is_exhausted and loop != "after"):
         return None  # it is at a call of its own
     note += f", while rank {longer.rank} began step {longer.steps + 1}"
-    if loop == "outer" and not mine:  # it has fewer batches, or the other rank skipped this call
-        return Parting(note, help="every rank must make this call, and after the same number of steps")
-    if mine:
+    if batches:
         return Parting(note, help=LEAVE_TOGETHER)
-    return Parting(
-        note + ": their batch counts may be uneven", help=f"{EVEN_OUT}; if they are even, {LEAVE_TOGETHER}"
-    )
+    if loop == "outer":  # it has fewer batches, or the other rank skipped this call
+        return Parting(note, help="every rank must make this call, and after the same number of steps")
+    note += ": their batch counts may be uneven"
+    return Parting(note, help=f"{EVEN_OUT}; if they are even, {LEAVE_TOGETHER}")
+
+
+def _place_in_the_loop(process: Process) -> str:
+    if process.state == "finished" or process.last(Leave):
+        return "after"
+    return process.calls[-1].loop
+
+
+def _last_epoch_differs(batches: list[int], others: list[int]) -> bool:
+    """Whether the last epoch of one rank has another length than the same epoch of the other."""
+    if not batches:
+        return False
+    epoch = len(batches) - 1
+    return epoch >= len(others) or others[epoch] != batches[epoch]
 
 
 def _batches_in_epochs(process: Process) -> list[int]:

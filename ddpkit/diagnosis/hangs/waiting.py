@@ -31,11 +31,19 @@ class At(NamedTuple):
     place: int
 
 
+class Meeting(NamedTuple):
+    """One collective that needs every member of its group. All of its calls lack the same ranks."""
+
+    sequence: str
+    position: int
+
+
 @dataclass
 class Holdup:
     place: int
     needs: tuple[int, ...]  # the ranks that have not started their part
     any_of: bool = False  # a receive from any source
+    meeting: Meeting | None = None
 
 
 class Waiting:
@@ -47,7 +55,7 @@ class Waiting:
         self.pairing, self.ranks, self.never_started = pairing, pairing.ranks, never_started
         self._is_real = is_real  # False for a prediction; see queues.Replay
         self._replay = queues.Replay(pairing, stretches.safe_start(pairing, is_real), is_real)
-        self._late: dict[tuple[str, int], tuple[int, ...]] = {}
+        self._late: dict[Meeting, tuple[int, ...]] = {}
         self._on_host: dict[int, Holdup] = {}  # the ranks whose Python cannot go on
         for rank in self.ranks:
             if holdup := self._host_holdup(rank):
@@ -114,17 +122,18 @@ class Waiting:
 
     def _holdup(self, rank: int, place: int, partners: tuple[int, ...]) -> Holdup | None:
         call = self.pairing.call(rank, place)
-        meeting = call.sequence, self.pairing.position[rank][place]
-        # All calls of a collective lack the same ranks. They share one tuple, which `_follow_the_waits`
-        # knows again by its identity. Working it out for each call would be quadratic in the ranks.
-        needs_all = partners is call.group.members
-        if needs_all and meeting in self._late:
-            late = self._late[meeting]
-        else:
-            late = tuple(other for other in partners if not self._has_started(rank, place, other))
-            if needs_all:
-                self._late[meeting] = late
-        return Holdup(place, late) if late else None
+        if is_transfer(call) or partners != call.group.members:
+            late = self._not_started(rank, place, partners)
+            return Holdup(place, late) if late else None
+        # Working this out for each call of a meeting would be quadratic in the ranks.
+        meeting = Meeting(call.sequence, self.pairing.position[rank][place])
+        if meeting not in self._late:
+            self._late[meeting] = self._not_started(rank, place, partners)
+        late = self._late[meeting]
+        return Holdup(place, late, meeting=meeting) if late else None
+
+    def _not_started(self, rank: int, place: int, partners: tuple[int, ...]) -> tuple[int, ...]:
+        return tuple(other for other in partners if not self._has_started(rank, place, other))
 
     def _has_started(self, rank: int, place: int, other: int) -> bool:
         theirs = self.pairing.counterpart(rank, place, other)
@@ -222,7 +231,7 @@ class Waiting:
         """Each unfinished call, and for each partner that it lacks, the call that keeps that partner away."""
         holdups: dict[At, Holdup] = {}
         blockers: dict[At, dict[int, At]] = {}
-        by_meeting: dict[int, dict[int, At]] = {}
+        by_meeting: dict[Meeting, dict[int, At]] = {}
         to_follow = [*self.waits.items(), *self._on_host.items()]
         while to_follow:
             rank, holdup = to_follow.pop()
@@ -230,11 +239,14 @@ class Waiting:
             if at in holdups or any(call.threaded for call in self.pairing.distinct[rank]):
                 continue  # another of its threads might yet free the rest
             holdups[at] = holdup
-            if id(holdup.needs) not in by_meeting:  # the calls of one meeting share their tuple
-                found = {other: held for other in holdup.needs if (held := self._what_keeps(other, at))}
-                by_meeting[id(holdup.needs)] = {other: At(other, held.place) for other, held in found.items()}
-                to_follow += found.items()
-            blockers[at] = by_meeting[id(holdup.needs)]
+            if holdup.meeting in by_meeting:
+                blockers[at] = by_meeting[holdup.meeting]
+                continue
+            found = {other: held for other in holdup.needs if (held := self._what_keeps(other, at))}
+            blockers[at] = {other: At(other, held.place) for other, held in found.items()}
+            to_follow += found.items()
+            if holdup.meeting:
+                by_meeting[holdup.meeting] = blockers[at]
         return holdups, blockers
 
     def _what_keeps(self, other: int, at: At) -> Holdup | None:

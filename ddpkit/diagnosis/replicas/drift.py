@@ -44,7 +44,8 @@ def detect(run: Observed) -> Outcome:
     errors: list[Finding] = []
     doubts: list[str] = []
     for ranks in recording.rounds:
-        drifts = _drifts_in(ranks, doubts)
+        drifts, unjudged = _drifts_in(ranks)
+        doubts += unjudged
         if drifts:  # once one model has drifted, what it feeds may follow
             first = min(drifts, key=lambda drift: (step_number(drift.steps), not drift.cause.comes_first))
             errors.append(_finding(first, ranks))
@@ -79,9 +80,9 @@ def differing_by_step(ranks: Ranks) -> dict[int, list[str]]:
     return dict(sorted(table.items()))
 
 
-def _drifts_in(ranks: Ranks, doubts: list[str]) -> list[Drift]:
-    """What could not be judged is added to `doubts`."""
-    drifts = []
+def _drifts_in(ranks: Ranks) -> tuple[list[Drift], list[str]]:
+    """The drifts, and a doubt for each thing that could not be judged."""
+    drifts, doubts = [], []
     for replicas in line_up(ranks):
         if len(ranks.keys() & replicas.members) < 2 or not replicas.moments:
             continue
@@ -101,7 +102,7 @@ def _drifts_in(ranks: Ranks, doubts: list[str]) -> list[Drift]:
     if sharded := _sharded_names(ranks):
         shards = count(len(sharded), "parameter")
         doubts.append(f"{NOT_JUDGED} for {shards} sharded on purpose (FSDP, DTensor or ignored by DDP)")
-    return drifts
+    return drifts, doubts
 
 
 def _drift_in(history: History, replicas: Replicas, ranks: Ranks) -> Drift | None:
