@@ -38,7 +38,9 @@ def awkward_tensors(device):
 def compare(device):
     tensors = awkward_tensors(device)
     expected = [sums.mixed_sum(tensor.cpu()).item() if tensor.numel() else 0 for tensor in tensors]
-    for tensor, fused, plain in zip(tensors, sums.fused_sums(tensors).tolist(), expected, strict=True):
+    expected += [sums.non_finite_count(tensor.cpu()).item() for tensor in tensors]
+    assert any(expected[len(tensors) :])  # random bits hold some NaN
+    for tensor, fused, plain in zip(tensors * 2, sums.fused_sums(tensors).tolist(), expected, strict=True):
         assert fused == plain, (tensor.dtype, tensor.shape, tensor.stride())
     print(len(tensors), "tensors agree")
 

@@ -3,10 +3,10 @@
 import importlib
 from dataclasses import dataclass
 
-from ..records.accepting import accepted
+from ..records.accepting import accepted, is_accepted
 from ..records.finding import Finding, distinct, errors_first, errors_in
 from ..records.kinds import KINDS, Kind
-from ..records.outcomes import Outcome
+from ..records.outcomes import Failed, Outcome
 from ..records.recording import Recording
 from .hangs.standing import standing
 from .observed import Observed
@@ -27,24 +27,35 @@ def diagnose(recording: Recording) -> Diagnosis:
             detector = importlib.import_module(f".{kind.file}", __package__)
             outcomes[kind] = detector.detect(run)
     found = distinct(finding for outcome in outcomes.values() for finding in outcome.findings)
-    findings = [accepted(finding) for finding in _causes_among(found, run)]
+    root = _root_of_breakdown(run, outcomes)
+    findings = [accepted(finding) for finding in _causes_among(found, root)]
     return Diagnosis(recording, outcomes, errors_first(findings))
 
 
-def _causes_among(findings: list[Finding], run: Observed) -> list[Finding]:
+def _root_of_breakdown(run: Observed, outcomes: dict[Kind, Outcome]) -> Finding | None:
+    if not run.broke_down:
+        return None
+    for outcome in outcomes.values():
+        if isinstance(outcome, Failed) and outcome.broke_the_run:
+            if not is_accepted(accepted(outcome.findings[0])):  # that would hide the crash
+                return outcome.findings[0]
+    return run.standing.fatal
+
+
+def _causes_among(findings: list[Finding], root: Finding | None) -> list[Finding]:
     """An error that follows from another becomes a note on it."""
     causes = list(findings)
     for error in errors_in(findings):
-        cause = _cause_of(error, causes, run)
+        cause = _cause_of(error, causes, root)
         if cause:
             cause.notes.append(f"also seen: {error.headline}")
             causes.remove(error)
     return causes
 
 
-def _cause_of(error: Finding, findings: list[Finding], run: Observed) -> Finding | None:
-    if run.broke_down:  # what a broken job does is mostly a consequence
-        return None if error is run.standing.fatal else run.standing.fatal
+def _cause_of(error: Finding, findings: list[Finding], root: Finding | None) -> Finding | None:
+    if root:  # what a broken job does is mostly a consequence
+        return None if error is root else root
     for other in errors_in(findings):
         came_first = (other.step or 0) <= (error.step or 0)
         if came_first and KINDS[error.kind] in KINDS[other.kind].explains:

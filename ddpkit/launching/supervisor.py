@@ -27,6 +27,7 @@ from .job import Job
 
 Progress = Callable[[Recording, Standing], None]
 
+WAIT_FOR_A_WRITER = 20.0  # seconds for a busy rank to show whether it makes the file that another missed
 SETTLE = 0.25  # after a proof, for the other ranks to arrive where they will be reported
 LINGER = 10.0  # once a rank is at the step limit, for the others to get there or go quiet
 DIAGNOSIS_SHARE = 0.05  # of the time, while the job makes progress
@@ -134,7 +135,7 @@ class Supervisor:
                 proved = None
             elif proved is None:
                 proved = now
-            if proved and now - proved > SETTLE:
+            if proved and now - proved > (WAIT_FOR_A_WRITER if now_standing.awaits_a_writer else SETTLE):
                 return "failed"
             if not proved and not undiagnosed and self._at_step_limit(now_standing, now - changed):
                 return "step-limit"

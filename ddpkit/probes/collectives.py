@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from ..records.calls import Site
-from . import groups, holding, keys, loops, models, routes, sites
+from . import finite, groups, holding, keys, loops, models, pace, routes, sites
 from .internals import arguments_of, place_of, private, redispatcher, reduce_op_of
 from .journal import MOST_DEFINITIONS, journal
 from .lifecycle import summarize
@@ -102,7 +102,12 @@ def install() -> None:
     def recorded_wait(work: Any, *args: Any, **kwargs: Any) -> Any:  # too hot a path for `observe`
         if not torch.compiler.is_dynamo_compiling() and _handles:
             _note_wait(work, timed=bool(args or kwargs))
-        return wait(work, *args, **kwargs)
+        if torch.compiler.is_dynamo_compiling() or not pace.is_on():
+            return wait(work, *args, **kwargs)
+        pace.wait_begins(sites.here())
+        result = wait(work, *args, **kwargs)
+        pace.wait_ends()
+        return result
 
     dist.Work.wait = uncompiled(recorded_wait)  # type: ignore[method-assign, assignment]
 
@@ -134,7 +139,8 @@ def _kernel(name: str) -> Callable[..., Any]:
             batch, side_stream = _open_batches.get(group.group_name), router.on_side_stream(gpu)
             parts += batch is None, side_stream
             while frame is not None:
-                parts += frame.f_code.co_filename, frame.f_code.co_firstlineno, frame.f_lasti
+                code = frame.f_code
+                parts += code.co_filename, code.co_firstlineno, frame.f_lasti
                 frame = frame.f_back
             key = tuple(parts)
             if (call := known.get(key)) is None:
@@ -150,10 +156,15 @@ def _kernel(name: str) -> Callable[..., Any]:
                 private("engine").queue_callback(_end_of_backward)
             _buckets.places.append(place)
             _buckets.gpu = gpu
+            finite.on_bucket(args[0])
+        if is_timed := pace.is_on():
+            pace.call_begins(call.description["site"], backward)
         if holding.hold:
             result = holding.hold(call.description, functools.partial(redispatch, keyset & onward, *args))
         else:
             result = redispatch(keyset & onward, *args)
+        if is_timed and not backward:
+            pace.wait_ends()
         if batch is not None:
             batch.places.append(place)
             batch.gpu = gpu

@@ -141,7 +141,13 @@ def sampling(loader: Any) -> dict[str, Any]:
         "sampler": type(named[0]).__name__ if named else "",
         "shuffles": any(map(_shuffles, [*chain, loader.dataset])),
         "replacement": any(getattr(link, "replacement", False) is True for link in chain),
+        "shards": max(map(_shards_of, chain), default=0),
     }
+
+
+def _shards_of(sampler: Any) -> int:
+    shards = getattr(sampler, "num_replicas", 0)
+    return shards if isinstance(shards, int) else 0
 
 
 def _shuffles(source: Any) -> bool:

@@ -2,11 +2,10 @@
 
 import os
 import stat
-import sys
 import time
 from typing import Any
 
-from . import sites
+from . import audits, sites
 from .journal import journal
 from .settings import settings
 
@@ -14,21 +13,16 @@ _busy = False
 
 
 def install() -> None:
-    sys.addaudithook(_on_audit)
+    audits.listen("open", _on_open)
 
 
-def _on_audit(event: str, details: tuple[Any, ...]) -> None:
+def _on_open(path: Any, mode: Any, flags: int) -> None:
     global _busy
-    if event != "open" or _busy:
-        return
-    path, _, flags = details
-    if isinstance(path, int) or flags & (os.O_WRONLY | os.O_TRUNC):
+    if _busy or isinstance(path, int) or flags & (os.O_WRONLY | os.O_TRUNC):
         return
     _busy = True  # looking up a line of source opens a file too
     try:
         _note_read(os.path.abspath(os.fsdecode(path)))
-    except (OSError, TypeError, ValueError):
-        pass
     finally:
         _busy = False
 

@@ -1,6 +1,7 @@
 """Fingerprints of tensors: equal bits in equal order, and nothing else, give equal fingerprints."""
 
 import ctypes
+import math
 import struct
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -57,6 +58,7 @@ class Round:
             journal.skipped("work that is captured in a CUDA graph is not fingerprinted, nor are its replays")
             self.is_wanted = False
         self._to_sum: dict[torch.device, list[torch.Tensor]] = {}
+        self._places: dict[int, int] = {}  # in its device's queue, by the tensor's id
         self._sums: dict[torch.device, sums.Delivery] = {}
         self._deliveries: list[sums.Delivery] = []
 
@@ -106,15 +108,37 @@ class Round:
         self._deliveries.append(delivery)
         return lambda: struct.unpack("d", struct.pack("q", *delivery.values))[0]
 
+    def non_finite_in(self, tensors: Iterable[torch.Tensor]) -> Callable[[], list[int]]:
+        """How many elements of each are NaN or infinite. A GPU counts them as it takes the fingerprint."""
+        if not self.is_wanted:
+            return list
+        with unobserved(), torch.set_grad_enabled(False):
+            parts = [self._count(tensor) for tensor in tensors]
+        return lambda: [part if isinstance(part, int) else self._counted(*part) for part in parts]
+
+    def _count(self, tensor: torch.Tensor) -> int | tuple[torch.device, int]:
+        if type(tensor) not in PLAIN_TYPES and hasattr(tensor, "to_local"):
+            tensor = local_shard(tensor)
+        if not holds_numbers(tensor):
+            return 0
+        return count_non_finite(tensor) if is_on_host(tensor) else self._queue(tensor)
+
+    def _counted(self, device: torch.device, place: int) -> int:
+        sums_and_counts = self._sums[device].values
+        return sums_and_counts[len(sums_and_counts) // 2 + place]
+
     def _take(self, tensor: torch.Tensor | None) -> str | tuple[torch.device, int]:
         """The fingerprint, or the device and the place among its sums where it will be."""
         found = _fingerprint(tensor)
-        if isinstance(found, str):
-            return found
-        device = found.device
+        return found if isinstance(found, str) else self._queue(found)
+
+    def _queue(self, tensor: torch.Tensor) -> tuple[torch.device, int]:
+        device = tensor.device
         queue = self._to_sum.setdefault(device, [])
-        queue.append(found)
-        return device, len(queue) - 1
+        if id(tensor) not in self._places:
+            self._places[id(tensor)] = len(queue)
+            queue.append(tensor)
+        return device, self._places[id(tensor)]
 
     def _summed(self, device: torch.device, place: int) -> str:
         return f"{self._sums[device].values[place] % (1 << 64):016x}"
@@ -134,6 +158,17 @@ def fingerprint_of(value: Any) -> str:
         fingerprint = taken.of_value(value)
     taken.wait()
     return fingerprint()
+
+
+def holds_numbers(tensor: torch.Tensor) -> bool:
+    """Whether it is a dense tensor of floating-point numbers that are within reach."""
+    is_dense = tensor.layout is torch.strided and not tensor.is_nested
+    return tensor.dtype in sums.EXPONENTS and is_dense and bool(_address(tensor))
+
+
+def count_non_finite(tensor: torch.Tensor) -> int:
+    """A finite sum rules them out, and takes far less time than counting."""
+    return 0 if math.isfinite(tensor.sum().item()) else int(sums.non_finite_count(tensor))
 
 
 def text_hash(value: object) -> str:

@@ -12,7 +12,7 @@ Only the fingerprints can tell whether there was a step, so this probe, unlike t
 
 import gc
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -22,7 +22,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ..records.calls import Site
 from ..records.events import BY_HAND
-from . import lifecycle, models, schedule, sites, steps
+from . import finite, lifecycle, models, schedule, sites, steps
 from .fingerprint import NOTHING, PLAIN_TYPES, Round, fingerprints, is_capturing, leaves
 from .journal import journal
 from .patching import Observation, observe
@@ -39,6 +39,7 @@ class Weights:
     calls: int = 0  # the collectives made until that pass
     from_gradients: bool = False
     bare_tensors_count: bool | None = None
+    tally: finite.Tally = field(default_factory=finite.Tally)
 
 
 _weights = Weights()
@@ -92,7 +93,12 @@ def _begin_pass(tensors: list[torch.Tensor], may_stop: bool) -> None:
     _look_for_step()
     if not set(map(id, tensors)) <= set(map(id, _weights.tensors)):
         _weights.tensors, _weights.id = tensors, 0
-        _weights.hashes = "".join(fingerprints(tensors))
+        _weights.tally = finite.Tally()
+        with Round() as taken:
+            hashes = taken.of_each(tensors)
+            _weights.tally.begin(taken, tensors)
+        taken.wait()
+        _weights.hashes = "".join(hashes())
     _weights.site, _weights.calls = sites.here(), journal.calls
     if may_stop:
         steps.stop_at_limit(_weights.site)
@@ -107,9 +113,12 @@ def _look_for_step(unsure: bool = False) -> None:
     if not _weights.id:
         _weights.id = steps.define_optimizer(BY_HAND, _weights.tensors, _weights.site)
     hashes = {"before": before, "grads": NOTHING * len(_weights.tensors), "after": _weights.hashes}
+    with Round(schedule.wants_weights()) as taken:
+        spoilage = _weights.tally.after_step(taken, _weights.tensors)
+    taken.wait()
     steps.write_step(
-        [Round(schedule.wants_weights())],
-        lambda: {**hashes, "settings": []},
+        [taken],
+        lambda: {**hashes, "settings": [], **spoilage()},
         optimizer=_weights.id,
         site=_weights.site,
         began=_weights.calls,
@@ -123,7 +132,7 @@ def _wrapped_parameters() -> list[torch.Tensor]:
 
 def _trained_leaves(outputs: Any) -> list[torch.Tensor]:
     """With no DDP model: the parameters that a loss depends on."""
-    found = list(_graph_leaves(outputs))
+    found = list(graph_leaves(part.grad_fn for part in leaves(outputs) if isinstance(part, torch.Tensor)))
     if parameters := [leaf for leaf in found if isinstance(leaf, nn.Parameter)]:
         return list(parameters)
     # Beside a model, a bare tensor is an input that is being optimised, as in an adversarial attack.
@@ -132,8 +141,9 @@ def _trained_leaves(outputs: Any) -> list[torch.Tensor]:
     return found if _weights.bare_tensors_count else []
 
 
-def _graph_leaves(outputs: Any) -> Iterator[torch.Tensor]:
-    waiting: list[Any] = [part.grad_fn for part in leaves(outputs) if isinstance(part, torch.Tensor)]
+def graph_leaves(nodes: Iterable[Any]) -> Iterator[torch.Tensor]:
+    """The tensors that get a gradient from these autograd nodes."""
+    waiting = list(nodes)
     seen = set()
     while waiting:
         node = waiting.pop()

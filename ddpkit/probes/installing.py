@@ -5,21 +5,29 @@ import os
 import wrapt
 
 from . import (
+    accesses,
+    asides,
     bypass,
     children,
     collectives,
     deferred,
     determinism,
     environment,
+    finite,
     generators,
     groups,
     hand_updates,
     inputs,
+    layouts,
     lifecycle,
     lines,
     loaders,
     models,
+    noise,
     operations,
+    origins,
+    pace,
+    reducer,
     rendezvous,
     stand_in,
     steps,
@@ -42,7 +50,7 @@ def install_probes() -> None:
     observe(os, "_exit", lifecycle.on_immediate_exit)
     lifecycle.last_words.append(environment.write_environment)
     if settings.watches("collectives"):
-        for probe in (groups, collectives, models, steps):
+        for probe in (groups, collectives, models, steps, layouts, reducer, accesses, asides):
             probe.install()
     if settings.watches("steps"):
         generators.install()
@@ -50,6 +58,9 @@ def install_probes() -> None:
         children.on_fork.append(generators.begin)
         lifecycle.last_words.append(generators.look_for_draws)
         hand_updates.install()  # after `models`, so that a step is written before the pass that reveals it
+        for probe in (finite, noise, pace):
+            probe.install()
+        children.on_fork.append(pace.forget)
         wrapt.register_post_import_hook(_watch_compiler, "torch._dynamo")
     if settings.watches("ops") or settings.survey:
         operations.install()
@@ -57,7 +68,9 @@ def install_probes() -> None:
         lifecycle.last_words.append(operations.flush)
     children.on_fork.append(deferred.forget)
     lifecycle.last_words.append(deferred.finish)  # after all that may still take fingerprints
-    if settings.trace:
+    if settings.find_origin:
+        origins.install()
+    elif settings.trace:
         lines.install()
     elif settings.survey and not settings.watches("ops"):
         survey.install()

@@ -37,6 +37,8 @@ NAMES = {
     "begin_batch": "torch.distributed:ProcessGroup._start_coalescing",
     "end_batch": "torch.distributed:ProcessGroup._end_coalescing",
     "rebuild_buckets": "torch.distributed:Reducer._rebuild_buckets",
+    "broadcast_buffers": "torch.nn.parallel:DistributedDataParallel._distributed_broadcast_coalesced",
+    "tensors_in_output": "torch.nn.parallel.distributed:_find_tensors",
     # for the rehearsal
     "bindings": "torch:_C",
     "parse_to": "torch:_C._nn._parse_to",
@@ -156,6 +158,20 @@ def reset_reducer(ddp: Any) -> None:
     ddp._has_rebuilt_buckets = False
     ddp.reducer._reset_state()
     ddp.require_forward_param_sync = True
+
+
+def why_unfinished(ddp: Any) -> str:
+    """The error that a DDP model's next forward pass would raise, if it still waits for gradients."""
+    try:
+        ddp._check_reducer_finalized()
+    except RuntimeError as error:
+        return str(error)
+    return ""
+
+
+def version_of(tensor: Any) -> int:
+    """How often it has been changed in place."""
+    return int(tensor._version)
 
 
 def source_rank_of(work: Any) -> int:

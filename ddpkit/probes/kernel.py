@@ -3,10 +3,11 @@
 It computes what `sums.mixed_sum` does, which is the version to read first. Its one argument is a table of
 64-bit integers that `sums.table_for` builds:
 
-    | a total for each tensor | a row for each tensor | lengths and strides of those that are not contiguous |
+    | a total for each tensor | a count for each | a row for each | lengths and strides, where needed |
 
 Each program takes SPAN words of one tensor, and adds their sum to that tensor's total. The atomic additions
-come in any order, but integer sums do not depend on order.
+come in any order, but integer sums do not depend on order. On the way it counts the words that are NaN or
+infinite, which are those with every bit of the exponent set.
 """
 
 import triton
@@ -18,7 +19,7 @@ GOLDEN, MIX_1, MIX_2 = tl.constexpr(sums.GOLDEN), tl.constexpr(sums.MIX_1), tl.c
 SPAN = tl.constexpr(sums.SPAN)
 BLOCK = tl.constexpr(2048)  # words that a program loads at a time
 ROW = tl.constexpr(len(sums.Row._fields))
-FIRST_PROGRAM, ADDRESS, WORDS, WORD_BYTES, DIMENSIONS, LAYOUT = map(tl.constexpr, range(ROW.value))
+FIRST_PROGRAM, ADDRESS, WORDS, WORD_BYTES, EXPONENT, DIMENSIONS, LAYOUT = map(tl.constexpr, range(ROW.value))
 WARPS = 8
 
 
@@ -50,7 +51,9 @@ def _sum_span(table, row, start, word: tl.constexpr, strided: tl.constexpr):
     end = tl.minimum(start + SPAN, tl.load(row + WORDS))
     lanes = tl.arange(0, BLOCK).to(tl.int64)
     lane_salts = (lanes + 1).to(tl.uint64) * GOLDEN
+    exponent = tl.load(row + EXPONENT)
     totals = tl.zeros([BLOCK], tl.uint64)
+    counts = tl.zeros([BLOCK], tl.int32)
     while start < end:
         offsets = start + lanes
         inside = offsets < end
@@ -59,28 +62,29 @@ def _sum_span(table, row, start, word: tl.constexpr, strided: tl.constexpr):
         words = tl.load(memory + offsets, mask=inside, other=0).to(tl.int64)
         salts = lane_salts + start.to(tl.uint64) * GOLDEN
         totals += tl.where(inside, _scramble(words + salts.to(tl.int64, bitcast=True)), 0)
+        counts += ((words & exponent) == exponent).to(tl.int32)
         start += BLOCK
-    return tl.sum(totals.to(tl.int64, bitcast=True))
+    return tl.sum(totals.to(tl.int64, bitcast=True)), tl.sum(counts)
 
 
 @triton.jit
 def _sum_by_width(table, row, start, strided: tl.constexpr):
     word_bytes = tl.load(row + WORD_BYTES)
     if word_bytes == 4:
-        total = _sum_span(table, row, start, tl.int32, strided)
+        total, count = _sum_span(table, row, start, tl.int32, strided)
     elif word_bytes == 2:
-        total = _sum_span(table, row, start, tl.int16, strided)
+        total, count = _sum_span(table, row, start, tl.int16, strided)
     elif word_bytes == 8:
-        total = _sum_span(table, row, start, tl.int64, strided)
+        total, count = _sum_span(table, row, start, tl.int64, strided)
     else:
-        total = _sum_span(table, row, start, tl.uint8, strided)
-    return total
+        total, count = _sum_span(table, row, start, tl.uint8, strided)
+    return total, count
 
 
 @triton.jit(do_not_specialize=["tensors"])
 def mixed_sums(table, tensors):
     program = tl.program_id(0)
-    rows = table + tensors
+    rows = table + 2 * tensors
     # A binary search for the last tensor whose first program is not after this one.
     low = tl.zeros([], tl.int32)
     high = low + tensors
@@ -92,7 +96,9 @@ def mixed_sums(table, tensors):
     row = rows + low * ROW
     start = (program - tl.load(row + FIRST_PROGRAM)) * SPAN
     if tl.load(row + DIMENSIONS) == 0:
-        total = _sum_by_width(table, row, start, False)
+        total, count = _sum_by_width(table, row, start, False)
     else:
-        total = _sum_by_width(table, row, start, True)
+        total, count = _sum_by_width(table, row, start, True)
     tl.atomic_add(table + low, total, sem="relaxed")
+    if (count != 0) & (tl.load(row + EXPONENT) != 0):
+        tl.atomic_add(table + tensors + low, count.to(tl.int64), sem="relaxed")

@@ -27,6 +27,8 @@ RELAYED = re.compile(r"Caught \w+ in DataLoader worker process")
 RELAYED_FRAME = re.compile(r'^  File "(.*)", line (\d+), in (.*)$', re.MULTILINE)
 
 last_words: list[Callable[[], None]] = []  # probes that have something to write before the end
+on_failure: list[Callable[[BaseException], None]] = []  # probes that can tell more of an error
+after_failure: list[Callable[[], None]] = []  # the last that a process does before it dies of one
 
 
 def listen_for_stack_requests() -> None:
@@ -74,6 +76,7 @@ def recorded_ending(wind_down: Callable[[], None] = lambda: None) -> Iterator[No
         raise
     except BaseException as error:
         write_failure(error)
+        _linger()
         raise
     wind_down()
     write_end("returned")
@@ -86,9 +89,15 @@ def watch_interpreter_exit() -> None:
     def excepthook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
         write_failure(error)
         previous(kind, error, trace)
+        _linger()
 
     sys.excepthook = excepthook
     atexit.register(_end_open_journal)
+
+
+def _linger() -> None:
+    for linger in after_failure:
+        linger()
 
 
 def _end_open_journal() -> None:
@@ -110,6 +119,9 @@ def _is_a_librarys(leaving: SystemExit) -> bool:
 
 
 def write_failure(error: BaseException) -> None:
+    for examine in on_failure:
+        with suppress(Exception):
+            examine(error)
     cuda: dict[str, Any] = {}
     if settings.rehearsed_gpus:
         cuda["unmappable"] = unmappable(error)

@@ -40,6 +40,7 @@ class Row(NamedTuple):
     outputs: Fingerprint
 
 
+follow: Callable[[int, Any, Any, Any], Any] | None = None  # runs each op in our place, given its id
 _rows: list[Row] = []
 _rounds: list[Round] = []  # that the rows' fingerprints come from
 _distinct: set[tuple[int, Site, bool]] = set()
@@ -80,6 +81,8 @@ class Watcher(private("DispatchMode")):  # type: ignore[misc]
 
         _distinct.add((id(op), site[:1], backward))
         number = journal.define("op", (name, id(op), site, module, backward), describe)
+        if follow and journal.header["role"] != "worker":
+            return follow(number, op, args, kwargs)
         if settings.level != "ops" or journal.header["role"] == "worker" or not schedule.wants_weights():
             return op(*args, **kwargs)
         with Round() as going_in:
@@ -294,4 +297,8 @@ def _plain_arguments(op: Any, args: Any, kwargs: Any) -> dict[str, Any]:
             plain[f"{argument.name}.shape"] = [] if value.is_nested else list(value.shape)
         elif isinstance(value, bool | int | str | None):
             plain[argument.name] = value
+        elif isinstance(value, torch.Generator):
+            plain[argument.name] = "given"
+        elif argument.name == "size" and all(type(length) is int for length in value):
+            plain["size"] = list(value)
     return plain

@@ -29,6 +29,7 @@ class Settings:
     shorten: dict[str, Any] = field(default_factory=dict)  # how to cut epochs short; empty for not at all
     thin: bool = False  # fingerprint ever fewer steps, and keep the journal within a bound
     reseed: list[list[Any]] = field(default_factory=list)  # remedy: [generator, file, line] to seed
+    find_origin: bool = False  # follow NaN and infinity from op to op; slow
     deterministic: bool = False  # remedy: turn deterministic algorithms on
     resume: dict[str, Any] = field(default_factory=dict)  # what --resume needs of this run; empty for nothing
     scale: dict[str, Any] = field(default_factory=dict)  # what --scale needs of this run; empty for nothing

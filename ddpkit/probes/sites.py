@@ -4,7 +4,7 @@ import linecache
 import os
 import sys
 import sysconfig
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import cache, lru_cache
 from types import FrameType
 
@@ -74,6 +74,11 @@ def walk(frame: FrameType | None) -> tuple[Site, tuple[str, ...]]:
     return _site(tuple(places)), tuple(through)
 
 
+def of_frame(frame: FrameType | None) -> Site:
+    site, _ = walk(frame)
+    return site
+
+
 def here() -> Site:
     site, _ = walk(sys._getframe(1))
     return site
@@ -81,10 +86,14 @@ def here() -> Site:
 
 def calling_file(skip: tuple[str, ...] = ()) -> str:
     """The file that called into a probe, past our own frames and those of files ending in `skip`."""
+    return caller_past(lambda path: path.endswith(skip))
+
+
+def caller_past(is_skipped: Callable[[str], bool]) -> str:
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         path = frame.f_code.co_filename
-        if is_user_file(path) or not (path.startswith(PACKAGE) or path.endswith(skip)):
+        if is_user_file(path) or not (path.startswith(PACKAGE) or is_skipped(path)):
             return path
         frame = frame.f_back
     return ""

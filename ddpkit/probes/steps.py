@@ -11,7 +11,7 @@ from torch.optim import Optimizer, lr_scheduler
 
 from ..records.calls import Site
 from ..records.events import FORMAT
-from . import deferred, environment, generators, lifecycle, models, operations, schedule, sites
+from . import deferred, environment, finite, generators, lifecycle, models, operations, pace, schedule, sites
 from .fingerprint import Round
 from .journal import journal
 from .patching import Observation, observe
@@ -27,6 +27,7 @@ class Watched:
     id: int = 0
     members: list[int] = field(default_factory=list)
     after: str = ""  # the weights after its latest step
+    tally: finite.Tally = field(default_factory=finite.Tally)
 
 
 _optimizers: weakref.WeakKeyDictionary[Optimizer, Watched] = weakref.WeakKeyDictionary()
@@ -61,12 +62,14 @@ def _on_step(optimizer: Optimizer, closure: Any = None, *args: Any, **kwargs: An
         return
     site = sites.here()
     stop_at_limit(site)
+    pace.worked_until(site)
     watched = _optimizers.setdefault(optimizer, Watched())
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
     _describe(optimizer, watched, parameters)
     hashed = parameters if settings.watches("steps") else []
     with Round(schedule.wants_weights()) as going_in:
         before = going_in.of_each(hashed)
+        watched.tally.begin(going_in, hashed)
         state = _state_sample(going_in, optimizer, hashed)
         numbers = [_numbers_in(going_in, group) for group in optimizer.param_groups]
         # GradScaler calls a fused optimizer even after an overflow, and tells it to do nothing.
@@ -80,6 +83,7 @@ def _on_step(optimizer: Optimizer, closure: Any = None, *args: Any, **kwargs: An
         _stepping = False
     with Round(going_in.is_wanted) as coming_out:
         after = coming_out.of_each(hashed)
+        spoilage = watched.tally.after_step(coming_out, hashed)
         if closure:  # it has only now computed them
             grads = coming_out.of_each(parameter.grad for parameter in hashed)
 
@@ -92,7 +96,7 @@ def _on_step(optimizer: Optimizer, closure: Any = None, *args: Any, **kwargs: An
         if step["before"] == watched.after and journal.header.get("format") == FORMAT:
             del step["before"]
         step["after"] = watched.after = "".join(after())
-        return step
+        return step | spoilage()
 
     known = {"optimizer": watched.id, "site": site, "scheduler": watched.scheduler}
     write_step([going_in, coming_out], describe, **known)
@@ -119,6 +123,7 @@ def write_step(rounds: list[Round], describe: deferred.Describe, **known: Any) -
         schedule.steps_taken += 1  # first, since the step's line may end a page
         deferred.write("step", rounds, describe, time=time.time(), **known)
         journal.follow_schedule()
+    pace.after_step(known["site"])
     for follow in after_step:
         follow()
 
@@ -140,7 +145,7 @@ def _describe(optimizer: Optimizer, watched: Watched, parameters: list[torch.Ten
     members = list(map(id, parameters))
     if members != watched.members:
         watched.id = define_optimizer(type(optimizer).__name__, parameters, watched.site)
-        watched.members, watched.after = members, ""
+        watched.members, watched.after, watched.tally = members, "", finite.Tally()
 
 
 def _numbers_in(taken: Round, group: dict[str, Any]) -> dict[str, Callable[[], Any]]:

@@ -12,6 +12,12 @@ from .journal import journal
 GOLDEN, MIX_1, MIX_2 = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB  # SplitMix64's constants
 WORD_TYPES = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 WIDEST_WORD = 8  # bytes; a complex128 is two words
+EXPONENTS = {  # the bits that are all set in NaN and infinity
+    torch.float16: 0x7C00,
+    torch.bfloat16: 0x7F80,
+    torch.float32: 0x7F80_0000,
+    torch.float64: 0x7FF0_0000_0000_0000,
+}
 CHUNK = 1 << 21  # words that `mixed_sum` takes at a time, which bounds its scratch memory
 SPAN = 1 << 15  # words for each program of the kernel
 NOT_ARRIVED = 0x7FF4DD9C17A55E11  # as a sum it has one chance in 2**64, and as a float it is no number
@@ -36,13 +42,19 @@ def mixed_sum(tensor: torch.Tensor) -> torch.Tensor:
     return total
 
 
+def non_finite_count(tensor: torch.Tensor) -> torch.Tensor:
+    if tensor.dtype not in EXPONENTS:
+        return torch.zeros((), dtype=torch.int64, device=tensor.device)
+    return tensor.numel() - tensor.detach().isfinite().sum()
+
+
 def _signed(number: int) -> int:
     """The same 64 bits, as torch computes with them."""
     return int.from_bytes(number.to_bytes(8), signed=True)
 
 
 def mixed_sums(tensors: list[torch.Tensor]) -> torch.Tensor:
-    """`mixed_sum` of each of these tensors, which share a device: in one launch, if Triton can."""
+    """Each tensor's `mixed_sum`, and then each one's `non_finite_count`: in one launch, if Triton can."""
     global _kernel_failed
     if not _kernel_failed:
         try:
@@ -51,7 +63,7 @@ def mixed_sums(tensors: list[torch.Tensor]) -> torch.Tensor:
             _kernel_failed = True
             cause = textwrap.shorten(f"{type(failure).__name__}: {failure}", 200)
             journal.skipped(f"Triton's kernel did not run, so GPU fingerprints took the slow way ({cause})")
-    return torch.stack([mixed_sum(tensor) for tensor in tensors])
+    return torch.stack([*map(mixed_sum, tensors), *map(non_finite_count, tensors)])
 
 
 class Row(NamedTuple):
@@ -61,25 +73,28 @@ class Row(NamedTuple):
     address: int
     words: int
     word_bytes: int
+    exponent: int  # 0 if it holds no real numbers
     dimensions: int  # 0 if it is contiguous
     layout: int  # where in the table its lengths and strides begin
 
 
 def table_for(tensors: list[torch.Tensor]) -> tuple[list[int], int]:
     """The kernel's argument, and how many programs it needs."""
-    totals = [0] * len(tensors)
+    totals_and_counts = [0] * (2 * len(tensors))
     rows: list[int] = []
     layouts: list[int] = []
-    layouts_begin = len(tensors) * (1 + len(Row._fields))
+    layouts_begin = len(totals_and_counts) + len(tensors) * len(Row._fields)
     programs = 0
     for tensor in tensors:
         word_bytes = min(tensor.element_size(), WIDEST_WORD)
         words = tensor.nbytes // word_bytes
         layout = _layout_of(tensor)
-        rows += Row(programs, tensor.data_ptr(), words, word_bytes, len(layout), layouts_begin + len(layouts))
+        exponent = EXPONENTS.get(tensor.dtype, 0)
+        layout_begins = layouts_begin + len(layouts)
+        rows += Row(programs, tensor.data_ptr(), words, word_bytes, exponent, len(layout), layout_begins)
         layouts += itertools.chain(*layout)
         programs += (words + SPAN - 1) // SPAN
-    return totals + rows + layouts, programs
+    return totals_and_counts + rows + layouts, programs
 
 
 def _layout_of(tensor: torch.Tensor) -> list[tuple[int, int]]:
@@ -101,7 +116,7 @@ def fused_sums(tensors: list[torch.Tensor]) -> torch.Tensor:
     table = on_host.to(device, non_blocking=True, copy=True)
     with torch.cuda.device_of(table):
         kernel.mixed_sums[(programs,)](table, len(tensors), num_warps=kernel.WARPS)
-    return table[: len(tensors)]
+    return table[: 2 * len(tensors)]
 
 
 def _host_buffer(length: int, device: torch.device) -> torch.Tensor:

@@ -7,12 +7,15 @@ new field gets a default, and older runs still open.
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, TypeVar, dataclass_transform
 
-from .calls import Site
+from .calls import Frame, Site
 
 FORMAT = 1  # what a journal begins in
 NEWEST_FORMAT = 2  # what it moves to, once it has a `page` or a `digests` line
 # Each is written as a site's id.
-SITE_FIELDS = ("site", "around", "bypass", "scheduler", "seeded_at", "split", "fetch", "walk")
+SITE_FIELDS = (
+    *("site", "around", "bypass", "scheduler", "seeded_at", "split", "fetch", "walk"),
+    *("created", "checkpoint"),
+)
 BY_HAND = "by hand"  # the `type` of the optimizer that stands for updates written without one
 HASH_WIDTH = 16  # hex digits of one tensor's fingerprint, in a step's joined fingerprints
 
@@ -59,6 +62,7 @@ class Start(Event):
     loader: int | None = None  # a worker's loader, and the epoch that it serves
     epoch: int | None = None
     info: dict[str, Any] = field(default_factory=dict)  # from ddpkit.record, which has no launcher
+    watches_files: bool = False  # else having no `access` says nothing
 
 
 @event("end")
@@ -225,6 +229,99 @@ class Step(Event):
     unsure: bool = False  # by hand: no pass followed
     overflowed: bool = False  # GradScaler told a fused optimizer to do nothing
     is_placed: bool = True  # the reader clears this where the calls around it were dropped
+    non_finite: int | None = None  # the weights that it made NaN or infinite; None if that was not looked at
+    spoilt: list[int] = field(default_factory=list)  # the places of their first few parameters
+    bad_pass: int = 0  # the first pass that went wrong on this rank, counted back from the step; 0 for none
+    bad_in: str = ""  # what was not finite in it: the "loss", or the rank's own "gradients"
+
+
+@event("origin")
+class Origin(Event):
+    """Where the NaN or infinity in this rank's weights came from. Only a check's rerun writes it."""
+
+    nan: int | None = None  # the op that made the first NaN
+    infinity: int | None = None  # the op that made the infinity which led to it
+    is_literal: bool = False  # that op was told to write infinity, as in a mask
+    received: int | None = None  # else the first op that was given one from elsewhere
+    parameter: str = ""  # the one that held it, if so
+
+
+# ---- DDP's own rules
+
+
+class Held(NamedTuple):
+    """A trainable parameter or a buffer."""
+
+    name: str
+    shape: list[int]
+    strides: list[int]  # empty if it is contiguous
+    is_buffer: bool
+    line: int | None  # the place among the layout's `lines` of the one that made it
+
+
+@event("layout")
+class Layout(Event):
+    """What a module holds as it is about to be wrapped in DDP."""
+
+    tensors: list[Held]
+    lines: list[Frame]
+
+    def __post_init__(self) -> None:
+        self.tensors = [Held(*held) for held in self.tensors]
+        self.lines = [Frame(*line) for line in self.lines]
+
+
+@event("misuse")
+class Misuse(Event):
+    """What a DDP model looked like when one of its rules was broken. `site` is the line that wrapped it."""
+
+    rule: str  # no-gradient, ready-twice, graph-changed or buffer-overwritten
+    names: list[str]  # of the parameters or buffers
+    created: Site = ()  # the line that made the first of them
+    checkpoint: Site = ()  # of a reentrant checkpoint in this pass
+    checkpoints: int = 0  # how many there were
+    whole_passes: int = 0  # backward passes before this one that gave every parameter a gradient
+    backwards: int = 0  # since the model's latest forward pass
+    find_unused: bool = False
+    is_frozen: bool = False  # they have stopped requiring a gradient since the wrap
+    is_removed: bool = False  # the module no longer holds them
+    feeds_output: bool | None = None  # whether what forward() returned depends on them; None for not known
+    opaque_output: str = ""  # the type that forward() returned, if DDP cannot find the tensors in it
+    is_wrapped_twice: bool = False
+
+
+# ---- Time
+
+
+@event("spot")
+class Spot(Event):
+    """A line of the user's code, for `pace` to refer to."""
+
+    id: int
+    frames: list[Frame]
+
+    def __post_init__(self) -> None:
+        self.frames = [Frame(*frame) for frame in self.frames]
+
+
+class Stretch(NamedTuple):
+    begins: int  # spots
+    ends: int
+    seconds: float
+    seen_at: list[int]  # where the rank was found in between
+
+
+@event("pace")
+class Pace(Event):
+    """Where the time from one step to the next went, by this rank's own clock."""
+
+    number: int  # of the step
+    stretches: list[Stretch]  # its work, less the time for which the system gave it no core
+    waited: float  # seconds in collectives
+    stalled: float = 0.0  # seconds for which its GPU waited in them, beyond those
+
+    def __post_init__(self) -> None:
+        self.stretches = [Stretch(*stretch) for stretch in self.stretches]
 
 
 # ---- Data
@@ -239,6 +336,7 @@ class Loader(Event):
     sampler: str = ""
     shuffles: bool = False
     replacement: bool = False
+    shards: int = 0  # into how many its sampler says that it cuts the data
     split: Site = ()
     fetch: Site = ()
 
@@ -302,6 +400,14 @@ class WorkerDraw(Event):
     fetch_number: int = 0
 
 
+@event("noise")
+class Noise(Event):
+    """The states of torch's generators at one of the first backward passes."""
+
+    states: dict[str, str]
+    has_dropout: bool = False  # a wrapped model has a dropout layer that is on
+
+
 @event("order")
 class Ordering(Event):
     ordered: str
@@ -342,6 +448,24 @@ class Read(Event):
     path: str
     time: float = 0.0
     written: float = 0.0
+
+
+@event("access")
+class Access(Event):
+    """A rank is about to use a path. A file is published when it is renamed to its path."""
+
+    action: str  # read, write, append, publish, remove, mkdir, or see (that it exists)
+    path: str
+    host: str = ""
+    is_missing: bool = False  # the file is not there yet
+    lacks_folder: bool = False
+
+
+@event("aside")
+class Aside(Event):
+    """A rank takes a lock, or waits on something that is no collective, such as a store."""
+
+    on: str
 
 
 @event("rendezvous-file")

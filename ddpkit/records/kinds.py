@@ -100,6 +100,54 @@ RANK_FAILED = Kind(
         if rank == 0:
             print(loss, file=log)""",
 )
+DDP_MISUSE = Kind(
+    name="ddp-misuse",
+    severity="error",
+    question=questions.RANKS,
+    lesson="06a",
+    file="wrapper.misuse",
+    explanation="""DDP raised one of its own errors. It expects the same parameters on every rank, and exactly
+        one gradient for each of them in each backward pass. It also overwrites the buffers in place as each
+        forward pass begins. The finding names the parameters or the buffer, and the cause among those that
+        PyTorch's message lists.""",
+    broken="model = DDP(model)  # forward() never uses model.pooler",
+    mended="""
+        model.pooler.requires_grad_(False)
+        model = DDP(model)""",
+)
+NON_FINITE = Kind(
+    name="non-finite",
+    severity="error",
+    question=questions.FINITE,
+    lesson="06a",
+    file="numbers.non_finite",
+    explanation="""NaN or infinity reached the weights. The all-reduce spreads one rank's NaN to all, so a
+        step later every rank looks the same. The finding names the first rank and step, and a check reruns
+        the job to find the op. Overflows that a GradScaler skips, and a mask of -inf, never reach the
+        weights.""",
+    broken="loss = (errors * mask).sum() / mask.sum()",
+    mended="loss = (errors * mask).sum() / mask.sum().clamp(min=1)",
+)
+FILE_RACE = Kind(
+    name="file-race",
+    severity="error",
+    question=questions.FILES,
+    lesson="06a",
+    file="files.race",
+    explanation="""Ranks write one path, or one reads what another writes, and no collective orders the two.
+        Whichever rank is faster then decides what the file holds. ddpkit proves this from the order of the
+        calls, so a run with lucky timing shows it too. Appending to a shared log, files under a lock and
+        libraries' caches are no fault.""",
+    broken="""
+        if rank == 0:
+            torch.save(model.state_dict(), "best.pt")
+        state = torch.load("best.pt")""",
+    mended="""
+        if rank == 0:
+            torch.save(model.state_dict(), "best.pt")
+        dist.barrier()
+        state = torch.load("best.pt")""",
+)
 TIMED_OUT = Kind(
     name="timed-out",
     severity="note",
@@ -155,6 +203,49 @@ STALE_SHUFFLE = Kind(
         for epoch in range(epochs):
             sampler.set_epoch(epoch)
             train(loader)""",
+)
+METRIC_NOT_REDUCED = Kind(
+    name="metric-not-reduced",
+    severity="note",
+    question=None,
+    lesson="06",
+    file="data.unreduced",
+    explanation="""A rank evaluates its shard of held-out data, and nothing combines the shards. What it
+        prints, or picks the best model by, is then the score of a part. That score changes with the number
+        of ranks.""",
+    broken="accuracy = correct / total",
+    mended="""
+        counts = torch.stack([correct, total])
+        dist.all_reduce(counts)
+        accuracy = counts[0] / counts[1]""",
+)
+SHARED_NOISE = Kind(
+    name="shared-noise",
+    severity="note",
+    question=None,
+    lesson="01",
+    file="data.shared_noise",
+    explanation="""With one seed on every rank, the ranks draw the same dropout masks or noise, and apply them
+        to different samples. A batch then holds less variety than on one GPU. This is often harmless with
+        dropout, and matters more where the noise is the task, as in diffusion.""",
+    broken="torch.manual_seed(seed)",
+    mended="torch.manual_seed(seed + rank)  # after any split of the data; DDP copies rank 0's weights",
+)
+STRAGGLER = Kind(
+    name="straggler",
+    severity="note",
+    question=None,
+    lesson="",
+    file="timing.straggler",
+    explanation="""Every step goes at the pace of the slowest rank. Here the others steadily wait for the same
+        one, and the finding names the stretch of code where it loses the time. Each rank times itself, so
+        clocks need not agree. Time for which a busy machine gave a rank no core is left out.""",
+    broken="""
+        if rank == 0:
+            log_histograms(model)""",
+    mended="""
+        if rank == 0 and step % 500 == 0:
+            log_histograms(model)""",
 )
 UNSEEDED_RNG = Kind(
     name="unseeded-rng",

@@ -14,6 +14,7 @@ class Passed:
 @dataclass
 class Failed:
     findings: list[Finding]
+    broke_the_run: bool = False  # its first finding is why a rank then failed
 
 
 @dataclass

@@ -17,8 +17,8 @@ NEEDS_TORCHRUN = "this script expects torchrun: pass --nproc-per-node N"
 # words in the error -> the fix
 ADVICE = {
     "OutOfMemoryError": "lower the batch size, or give each rank a GPU of its own",
-    "Expected to have finished reduction": "an earlier backward() left parameters without a gradient, or was "
-    "skipped; pass find_unused_parameters=True to DDP, or use every parameter",
+    "'DistributedDataParallel' object has no attribute": "the wrapper has only forward(): reach the model's "
+    "own attributes through .module, but train through the wrapper",
     "environment variable RANK expected": NEEDS_TORCHRUN,
     "KeyError: 'RANK'": NEEDS_TORCHRUN,
     "KeyError: 'LOCAL_RANK'": NEEDS_TORCHRUN,

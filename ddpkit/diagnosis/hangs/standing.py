@@ -4,8 +4,10 @@ from ...records.events import Claim
 from ...records.finding import Finding
 from ...records.kinds import COLLECTIVE_MISMATCH, NOT_CHECKED
 from ...records.recording import Ranks, Recording, world_size_of
+from ..files import race
 from ..gpu import refusals
 from ..observed import Standing
+from ..wrapper import misuse
 from . import failures, mismatch, rank_failed
 from .matching import Fault, Pairing
 from .waiting import Waiting
@@ -18,6 +20,8 @@ def standing(recording: Recording) -> Standing:
         result = Standing(_fatal(ranks, waiting), mismatch.who_waits(waiting), set(waiting.waits))
         if result.fatal:
             refusals.explain_sharing(result.fatal, recording)
+            result.fatal = misuse.explain(result.fatal, ranks)
+            result.awaits_a_writer = race.awaits_a_writer(ranks, result.waiting_ranks)
             return result
     if failed := failures.parent_failure(recording) or failures.left_without_result(recording):
         result.fatal = rank_failed.describe(failed, recording.ranks)

@@ -6,7 +6,10 @@ from pathlib import Path
 from ...records.process import Process
 
 # What a later cell's events may refer to.
-DEFINITIONS = {"start", "rank", "site", "group", "call", "model", "optimizer", "loader", "op", "environment"}
+DEFINITIONS = {
+    *("start", "rank", "site", "group", "call", "model"),
+    *("optimizer", "loader", "op", "environment", "spot"),
+}
 
 
 class CellJournal:

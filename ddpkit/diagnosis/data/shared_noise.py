@@ -1,0 +1,119 @@
+"""shared-noise: ranks apply the same dropout masks or noise to different samples.
+
+Two things must hold. The ranks' generators move from pass to pass, and stay in one state. And what they draw is
+a mask or noise: ranks also draw alike on purpose, to pick a resolution or a batch that they then cut up.
+"""
+
+import itertools
+import math
+
+from ...records.calls import Site
+from ...records.events import Batch, Forward, Model, Noise, Op, Seed, WorkerDraw
+from ...records.finding import Finding, name_ranks
+from ...records.kinds import SHARED_NOISE
+from ...records.outcomes import Failed, Outcome, Passed, Skipped
+from ...records.process import Process
+from ...records.recording import Recording
+from ..observed import Observed
+from ..wholeness import why_ranks_cannot_be_compared
+from .teams import teams_of
+
+FEWEST_MOVES = 2  # a loader draws once as each epoch begins
+DROPOUT_OPS = ("bernoulli", "dropout", "attention", "rnn")
+NOISE_OPS = {"rand", "randn", "rand_like", "randn_like", "normal", "normal_", "uniform_", "exponential_"}
+MOST_IN_A_CHOICE = 4  # numbers, such as a crop's corners
+
+
+def detect(run: Observed) -> Outcome:
+    recording = run.recording
+    if reason := why_ranks_cannot_be_compared(recording):
+        return Skipped(reason)
+    for team in teams_of(recording.ranks):
+        processes = [recording.ranks[rank] for rank in team]
+        if len(team) > 1 and _have_different_samples(*processes[:2]):
+            if finding := _in_training(processes) or _in_workers(recording, processes):
+                return Failed([finding])
+    return Passed("")
+
+
+def _have_different_samples(a: Process, b: Process) -> bool:
+    for kind in (Batch, Forward):
+        ours, theirs = ([event.hash for event in process.all(kind)[:FEWEST_MOVES]] for process in (a, b))
+        if ours and theirs and ours != theirs:
+            return True
+    return False
+
+
+def _in_training(processes: list[Process]) -> Finding | None:
+    first = processes[0]
+    alike = [process for process in processes if _draws(process) == _draws(first)]
+    if len(alike) < 2 or not any(_draws(first).values()):
+        return None
+    wrapped = first.all(Model)[0].order if first.all(Model) else 0
+    ops = [op for op in first.all(Op) if op.random and not op.backward and op.order > wrapped]
+    ops = [op for op in ops if not op.arguments.get("generator")]  # one of its own may differ by rank
+    dropout = [op for op in ops if any(word in op.name for word in DROPOUT_OPS) and _is_large(op)]
+    noise = [op for op in ops if op.name in NOISE_OPS and _is_for_one_batch(op, first, len(processes))]
+    if noise:
+        return _describe("noise", alike, noise[0].site)
+    if dropout or (not first.all(Op) and any(event.has_dropout for event in first.all(Noise))):
+        return _describe("dropout masks", alike, dropout[0].site if dropout else first.site_of_last(Forward))
+    return None
+
+
+def _draws(process: Process) -> dict[str, list[str]]:
+    """The states of each generator that keeps moving."""
+    events = process.all(Noise)
+    moving = {}
+    for name in events[0].states if events else ():
+        states = [event.states[name] for event in events]
+        moves = sum(before != after for before, after in itertools.pairwise(states))
+        if moves >= FEWEST_MOVES:
+            moving[name] = states
+    return moving
+
+
+def _shape_of(op: Op) -> list[int]:
+    shapes = (op.arguments.get(name) for name in ("size", "self.shape", "input.shape", "query.shape", "mean.shape"))
+    return next((shape for shape in shapes if shape is not None), [])
+
+
+def _is_large(op: Op) -> bool:
+    return math.prod(_shape_of(op)) > MOST_IN_A_CHOICE
+
+
+def _is_for_one_batch(op: Op, process: Process, ranks: int) -> bool:
+    """Numbers for all ranks' samples are there to be cut up."""
+    rows = next((forward.shape[0] for forward in process.all(Forward) if forward.shape), None)
+    if rows is None or not _is_large(op):
+        return False
+    shape = _shape_of(op)
+    is_for_all_ranks = shape[0] == rows * ranks or shape[:2] == [ranks, rows]
+    is_for_one_sample = op.name.endswith("_like") and bool(op.site) and "__" in op.site[0].function
+    return not is_for_all_ranks and (rows in shape[:2] or is_for_one_sample)
+
+
+def _in_workers(recording: Recording, processes: list[Process]) -> Finding | None:
+    """A loader seeds its workers from the rank's generator."""
+
+    def first_draws(process: Process) -> set[tuple[str, str]]:
+        draws = [draw for worker in recording.workers_of(process) for draw in worker.all(WorkerDraw)]
+        return {(draw.generator, draw.state) for draw in draws if draw.fetch_number == 0}
+
+    shared = first_draws(processes[0])
+    alike = [process for process in processes if first_draws(process) == shared]
+    if not shared or len(alike) < 2:
+        return None
+    return _describe("random augmentations", alike, processes[0].site_of_last(Batch))
+
+
+def _describe(what: str, processes: list[Process], drawn_at: Site) -> Finding:
+    """It is common and often harmless, so it takes two lines."""
+    ranks = [process.rank for process in processes if process.rank is not None]
+    seeds = [seed.site for seed in processes[0].all(Seed) if seed.generator == "torch" and seed.site]
+    site = seeds[-1] if seeds else drawn_at
+    return SHARED_NOISE.finding(
+        f"{name_ranks(ranks)} apply the same {what} to different samples; seed + rank would vary them",
+        ranks=ranks,
+        locations=[at for process in processes for at in process.locate(site)],
+    )

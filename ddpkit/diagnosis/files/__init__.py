@@ -1,0 +1,1 @@
+"""Do the ranks take turns with files?"""

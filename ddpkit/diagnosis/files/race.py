@@ -1,0 +1,111 @@
+"""file-race: two ranks use one path, at least one changes it, and nothing orders the two."""
+
+import os
+
+from ...records.events import Access, End
+from ...records.finding import Finding, count, few, listed, name_ranks
+from ...records.kinds import FILE_RACE
+from ...records.outcomes import Failed, Outcome, Passed, Skipped
+from ...records.process import Process
+from ...records.recording import Ranks
+from ..hangs.failures import culprits
+from ..observed import Observed
+from ..passes import with_caller
+from .search import CHANGES, MAKES, Race, Search, uses_in
+
+VERBS = {
+    "read": "reads",
+    "write": "writes",
+    "append": "appends to",
+    "publish": "renames a file to",
+    "remove": "removes or renames",
+    "mkdir": "makes",
+}
+
+
+def detect(run: Observed) -> Outcome:
+    recording = run.recording
+    for ranks in recording.rounds:
+        races = list(Search(ranks).races()) if _shares_paths(ranks) else []
+        failed = culprits(ranks)[:1]
+        crashes = [race for race in races if failed and _crashed_in(race, failed[0])]
+        # Making a folder twice, or removing a file twice, is fine where the error is expected.
+        races = crashes or [race for race in races if not _is_only_tidying(race)]
+        if races:
+            return Failed([_describe(races, ranks)], broke_the_run=bool(crashes))
+    if recording.world_size < 2:
+        return Skipped("there is only one rank")
+    if not any(process.start.watches_files for process in recording.ranks.values()):
+        return Skipped("the record is from a release that did not watch files")
+    changed = {use.access.path for use in uses_in(recording.ranks) if use.access.action in CHANGES}
+    return Passed(f"{count(len(changed), 'file')} written" if changed else "no file was written")
+
+
+def awaits_a_writer(ranks: Ranks, waiting: set[int]) -> bool:
+    """Whether a rank failed on a missing path, while another is still busy and has not yet made it."""
+    failed = culprits(ranks)
+    latest = _last_use(failed[0]) if failed else None
+    if latest is None or not latest.is_missing:
+        return False
+    wanted = {latest.path, os.path.dirname(latest.path)}
+    others = [use for use in uses_in(ranks) if use.rank != failed[0].rank]
+    is_made = any(use.access.action in MAKES and use.access.path in wanted for use in others)
+    is_needed = latest.action == "read" or latest.lacks_folder
+    busy = [rank for rank, process in ranks.items() if process.state == "running" and rank not in waiting]
+    return is_needed and bool(busy) and not is_made
+
+
+def _shares_paths(ranks: Ranks) -> bool:
+    uses = list(uses_in(ranks))
+    return len({use.rank for use in uses}) > 1 and any(use.access.action != "read" for use in uses)
+
+
+def _last_use(process: Process) -> Access | None:
+    """The latest, if the rank failed before its next call or step."""
+    uses = [access for access in process.all(Access) if access.action != "see"]
+    end = process.last(End)
+    return uses[-1] if uses and end and (uses[-1].at, uses[-1].step) == (end.at, end.step) else None
+
+
+def _crashed_in(race: Race, process: Process) -> bool:
+    return any(use.rank == process.rank and use.access is _last_use(process) for use in race)
+
+
+def _is_only_tidying(race: Race) -> bool:
+    return race.first.access.action == race.second.access.action in ("mkdir", "remove")
+
+
+def _describe(races: list[Race], ranks: Ranks) -> Finding:
+    race = max(races, key=lambda race: race.second.access.action == race.first.access.action)
+    first, second = race
+    path, action = first.access.path, first.access.action
+    finding = FILE_RACE.finding("", ranks=sorted({first.rank, second.rank}))
+    if first.access.step:
+        finding.step = first.access.step
+    uses = [first, second]
+    if action == second.access.action:
+        alike = (use for use in uses_in(ranks) if (use.access.path, use.access.action) == (path, action))
+        uses += [use for use in alike if use.access.site == first.access.site]
+        finding.ranks = sorted({use.rank for use in uses})
+        finding.headline = f"each of {name_ranks(finding.ranks)} {VERBS[action]} {path}"
+        finding.help = "let only rank 0 do it, and call dist.barrier() before another rank needs the result"
+        if action == "mkdir":
+            finding.help = "use os.makedirs(path, exist_ok=True): another rank can come between a look and mkdir"
+        elif action == "write":
+            finding.help += "; or put the rank in the file's name"
+    else:
+        finding.headline = (
+            f"rank {first.rank} {VERBS[action]} {path} "
+            f"and rank {second.rank} {VERBS[second.access.action]} {_it(second.access.path, path)}"
+        )
+        finding.help = "call dist.barrier() on every rank between the two"
+    finding.headline += ", with no collective in between"
+    finding.help += " (lesson 06a)"
+    finding.locations = few(at for use in uses for at in ranks[use.rank].locate(with_caller(use.access.site), 2))
+    if others := sorted({other.first.access.path for other in races} - {path}):
+        finding.notes.append(f"the ranks also race for {listed(others)}")
+    return finding
+
+
+def _it(path: str, named: str) -> str:
+    return "it" if path == named else path

@@ -1,0 +1,128 @@
+"""Finding two uses of a path that conflict, and that nothing orders.
+
+ordering.py says what the calls order. Ranks may also order themselves in other ways, and then we keep quiet:
+
+    both have taken the same lock, or used a store, since they last met in a collective
+    the later one has seen a marker file, which the earlier one made afterwards
+    the file is renamed into place, and the reader waits until it is there
+"""
+
+import itertools
+import os
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from ...records.events import Access, Aside, Page
+from ...records.recording import Ranks
+from .ordering import Ordering
+
+CHANGES = ("write", "append", "publish", "remove")
+MAKES = ("write", "append", "publish", "mkdir")
+# Appends do not overwrite each other, and a rename replaces a file whole.
+HARMLESS_TOGETHER = ("append", "publish")
+MOST_RANKS_COMPARED = 16  # for one path; a race among many shows among a few
+
+
+class Use(NamedTuple):
+    rank: int
+    access: Access
+
+
+class Race(NamedTuple):
+    first: Use  # it changes the path
+    second: Use
+
+
+def uses_in(ranks: Ranks) -> Iterator[Use]:
+    """Up to the first gap in a long job's record: the call that orders two later ones may be in it."""
+    for rank, process in ranks.items():
+        gap = next((page.order for page in process.all(Page) if page.after_gap), None)
+        yield from (Use(rank, access) for access in process.all(Access) if gap is None or access.order < gap)
+
+
+class Search:
+    def __init__(self, ranks: Ranks) -> None:
+        self._ranks = ranks
+        self._ordering = Ordering(ranks)
+        self._uses: dict[tuple[str, str], list[Use]] = defaultdict(list)  # by host and path
+        for use in uses_in(ranks):
+            self._uses[use.access.host, use.access.path].append(use)
+
+    def races(self) -> Iterator[Race]:
+        """For each two lines that race, the first time that they do."""
+        found = set()
+        for race in itertools.chain(self._on_one_path(), self._on_a_new_folder()):
+            lines = tuple((use.access.site[:1], use.access.action) for use in race)
+            if lines not in found and not self._is_ordered(*race) and not self._is_ordered(*race[::-1]):
+                found.add(lines)
+                yield race
+
+    def _on_one_path(self) -> Iterator[Race]:
+        for uses in self._uses.values():
+            changers = [use.rank for use in uses if use.access.action in CHANGES]
+            compared = list(dict.fromkeys(changers + [use.rank for use in uses]))[:MOST_RANKS_COMPARED]
+            uses = [use for use in uses if use.rank in compared and use.access.action != "see"]
+            for first in (use for use in uses if use.access.action != "read"):
+                for second in uses:
+                    if first.rank != second.rank and self._conflict(first, second):
+                        yield Race(first, second)
+
+    def _conflict(self, first: Use, second: Use) -> bool:
+        ours, theirs = first.access.action, second.access.action
+        if "mkdir" in (ours, theirs):
+            return ours == theirs
+        if ours == theirs:
+            return ours not in HARMLESS_TOGETHER
+        return not (ours == "publish" and theirs == "read" and self._waits_for(first, second))
+
+    def _waits_for(self, publisher: Use, reader: Use) -> bool:
+        """Whether the reader gets a whole and current file: it has seen the first, or has published its own."""
+        read = reader.access
+        own = [use.access for use in self._uses[read.host, read.path] if use.rank == reader.rank]
+        earlier = {access.action for access in own if access.order < read.order}
+        retries = [access for access in own if access.action == "read" and access.site == read.site]
+        is_polling = any(one.is_missing for one in retries) and not retries[-1].is_missing
+        return "publish" in earlier or (publisher.access.is_missing and ("see" in earlier or is_polling))
+
+    def _on_a_new_folder(self) -> Iterator[Race]:
+        """One rank makes a folder, and another writes in it without having made sure that it is there."""
+        for (host, path), uses in self._uses.items():
+            of_folder = self._uses.get((host, os.path.dirname(path)), [])
+            made = next((use for use in of_folder if use.access.action == "mkdir" and use.access.is_missing), None)
+            sure = {use.rank for use in of_folder}
+            for use in uses:
+                if made and use.rank not in sure and use.access.action in ("write", "append"):
+                    yield Race(made, use)
+
+    def _is_ordered(self, earlier: Use, later: Use) -> bool:
+        if self._ordering.is_before(*earlier, *later):
+            return True
+        return self._saw_a_marker(earlier, later) or self._share_an_aside(earlier, later)
+
+    def _saw_a_marker(self, earlier: Use, later: Use) -> bool:
+        for seen in self._ranks[later.rank].all(Access):
+            if seen.action == "see" and seen.order < later.access.order and seen.path != earlier.access.path:
+                made = [use for use in self._uses[seen.host, seen.path] if use.access.action in MAKES]
+                if any(self._marks(use, earlier) for use in made):
+                    return True
+        return False
+
+    def _marks(self, marker: Use, earlier: Use) -> bool:
+        """Whether a file that is new proves that `earlier` has happened."""
+        return marker.access.is_missing and self._ordering.is_before(*earlier, *marker)
+
+    def _share_an_aside(self, a: Use, b: Use) -> bool:
+        """An aside counts unless a collective has come between it and the other rank's use."""
+        return bool(self._recent_asides(a, b) & self._recent_asides(b, a)) or self._waits_aside(a, b)
+
+    def _recent_asides(self, use: Use, other: Use) -> set[str]:
+        return {
+            aside.on
+            for aside in self._ranks[use.rank].all(Aside)
+            if aside.at <= use.access.at and not self._ordering.is_before(use.rank, aside, *other)
+        }
+
+    def _waits_aside(self, earlier: Use, later: Use) -> bool:
+        """Only the side that waits is on record for a store or an event."""
+        return not self._recent_asides(later, earlier).isdisjoint(("a store", "multiprocessing"))

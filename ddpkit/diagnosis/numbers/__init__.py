@@ -1,0 +1,1 @@
+"""Do the weights stay finite?"""

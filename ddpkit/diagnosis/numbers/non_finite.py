@@ -1,0 +1,99 @@
+"""non-finite: NaN or infinity reached the weights.
+
+After the all-reduce every rank has it, so the weights give only the step. Each rank's own loss and gradients
+give the rank and the pass:
+
+                loss      own gradients   weights after the step
+    rank 0      finite    finite          NaN
+    rank 1      NaN                       NaN      so it began in rank 1's forward pass
+
+A check then reruns the job to find the op, and origin.py adds that.
+"""
+
+from ...records.events import Backward, Forward, Optimizer, Step
+from ...records.finding import Finding, count, few, listed, name_ranks
+from ...records.kinds import NON_FINITE
+from ...records.outcomes import Failed, Outcome, Passed, Skipped
+from ...records.process import Process
+from ...records.recording import Ranks
+from ..observed import Observed
+
+FIND_THE_OP = "`ddpkit check` reruns the job to find the op"
+
+
+def detect(run: Observed) -> Outcome:
+    for ranks in run.recording.rounds:
+        if finding := _first_in(ranks):
+            return Failed([finding], broke_the_run=True)
+    by_rank = [process.all(Step) for process in run.recording.ranks.values()]
+    looked_at = max((sum(step.non_finite is not None for step in steps) for steps in by_rank), default=0)
+    if looked_at:
+        return Passed(count(looked_at, "step"))
+    return Skipped("the weights were not looked at" if run.recording.steps else "no optimizer step was seen")
+
+
+def _first_in(ranks: Ranks) -> Finding | None:
+    firsts = {rank: step for rank, process in ranks.items() if (step := _first_spoiling(process))}
+    if not firsts:
+        return None
+    number = min(step.step for step in firsts.values())
+    steps = {rank: step for rank, step in firsts.items() if step.step == number}
+    rank, step = next(iter(steps.items()))
+    finding = NON_FINITE.finding("", step=number + 1)
+    if _follows_unwatched_steps(ranks[rank], step):
+        finding.headline = f"NaN or infinity had reached the weights by step {finding.step}"
+        finding.ranks, finding.locations = list(steps), ranks[rank].locate(step.site)
+        finding.help = "the steps just before it were not looked at; watch every step from a checkpoint"
+    else:
+        _say_where_it_began(finding, steps, ranks)
+    finding.notes.append(_what_it_reached(ranks[rank], step, list(steps)))
+    finding.help += " (lesson 06a)"
+    return finding
+
+
+def _first_spoiling(process: Process) -> Step | None:
+    return next((step for step in process.all(Step) if step.non_finite), None)
+
+
+def _follows_unwatched_steps(process: Process, step: Step) -> bool:
+    """A long job is looked at only now and then."""
+    place = process.all(Step).index(step)
+    if place == 0:
+        return step.step > 0
+    previous = process.all(Step)[place - 1]
+    return previous.non_finite is None or previous.step != step.step - 1
+
+
+def _say_where_it_began(finding: Finding, steps: dict[int, Step], ranks: Ranks) -> None:
+    # With accumulation the earliest pass counts, and within a pass the loss comes first.
+    earliest = max((step.bad_pass, step.bad_in == "loss") for step in steps.values())
+    sources = {rank: step for rank, step in steps.items() if (step.bad_pass, step.bad_in == "loss") == earliest}
+    finding.ranks = list(sources)
+    who, bad_in = name_ranks(sources), next(iter(sources.values())).bad_in
+    begins = f"NaN or infinity begins at step {finding.step}"
+    if bad_in == "loss":
+        finding.headline = f"{begins}, in the forward pass of {who}: the loss is not finite"
+        finding.help = f"look at that batch, and at each division and logarithm in the loss; {FIND_THE_OP}"
+    elif bad_in == "gradients":
+        finding.headline = f"{begins}, in the backward pass of {who}: the loss is finite, and its gradients are not"
+        finding.help = f"look for sqrt, pow or log at zero, also in a branch of torch.where; {FIND_THE_OP}"
+    else:
+        finding.headline = f"{begins}, after the forward pass: in the gradients, or in the update"
+        finding.help = f"look at what is done to the gradients, and at the optimizer's eps; {FIND_THE_OP}"
+    locations = []
+    for rank, step in sources.items():
+        process = ranks[rank]
+        passes = [backward for backward in process.all(Backward) if backward.order < step.order]
+        backward = passes[-step.bad_pass] if 0 < step.bad_pass <= len(passes) else None
+        forwards = [one for one in process.all(Forward) if backward and one.order < backward.order]
+        if forwards:
+            locations += process.locate(forwards[-1].site)
+        locations += process.locate(backward.site if backward else step.site)
+    finding.locations = few(locations)
+
+
+def _what_it_reached(process: Process, step: Step, spoilt_ranks: list[int]) -> str:
+    optimizer = next(one for one in process.all(Optimizer) if one.id == step.optimizer)
+    names = [optimizer.parameters[place].name for place in step.spoilt]
+    weights = count(step.non_finite or 0, "weight")
+    return f"that step spoilt {weights} on {name_ranks(spoilt_ranks)}, first in {listed(names[:1])}"

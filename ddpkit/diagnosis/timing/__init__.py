@@ -1,0 +1,1 @@
+"""Do the ranks keep pace with each other?"""

@@ -1,0 +1,1 @@
+"""Is the DDP wrapper used as it expects?"""

@@ -1,0 +1,125 @@
+"""ddp-misuse: one of DDP's own errors, with the parameters, the line and the one fix that fits.
+
+The error has stopped the job, so hangs/standing.py has a finding for it already. This gives a better one.
+"""
+
+from ...records.events import Backward, End, Forward, Misuse
+from ...records.finding import Finding, few, name_ranks
+from ...records.kinds import COLLECTIVE_MISMATCH, DDP_MISUSE, RANK_FAILED
+from ...records.outcomes import Failed, Outcome, Passed
+from ...records.process import Process
+from ...records.recording import Ranks
+from ..hangs.failures import culprits
+from ..observed import Observed
+from . import causes, layouts
+from .causes import Cause
+
+# words in DDP's error -> the rule that was broken
+RULES = {
+    "Expected to have finished reduction": "no-gradient",
+    "marked as ready twice": "ready-twice",
+    "mark a variable ready only once": "ready-twice",
+    "Your training graph has changed": "graph-changed",
+    "modified by an inplace operation": "buffer-overwritten",
+}
+# Errors that need no further facts.
+REFUSALS = {
+    "is not needed when a module doesn't have any parameter": Cause(
+        "DDP was given a module with no parameter that requires a gradient",
+        "leave a frozen module unwrapped, or unfreeze its parameters before you wrap it",
+    ),
+    "Modules with uninitialized parameters": Cause(
+        "DDP was given a lazy module, whose parameters have no shape yet",
+        "run one forward pass to make the parameters, and then wrap the model",
+    ),
+}
+
+
+def detect(run: Observed) -> Outcome:
+    fatal = run.standing.fatal
+    return Failed([fatal]) if fatal and DDP_MISUSE.includes(fatal) else Passed("")
+
+
+def explain(fatal: Finding, ranks: Ranks) -> Finding:
+    """A finding in the place of `fatal`, if DDP's rules are behind it; otherwise `fatal`."""
+    if not (RANK_FAILED.includes(fatal) or COLLECTIVE_MISMATCH.includes(fatal)):
+        return fatal
+    if unequal := layouts.find(ranks, fatal):
+        return unequal
+    failed = culprits(ranks)
+    if RANK_FAILED.includes(fatal) and failed:
+        return _from_error(failed, ranks) or fatal
+    _add_missing_gradients(fatal, ranks)
+    return fatal
+
+
+def _from_error(failed: list[Process], ranks: Ranks) -> Finding | None:
+    first = failed[0]
+    for words, cause in REFUSALS.items():
+        if words in first.error:
+            locations = first.locate(first.site_of_last(End))
+            return DDP_MISUSE.finding(cause.headline, ranks=_numbers(failed), locations=locations, help=cause.fix)
+    misuse = first.last(Misuse)
+    rules = [rule for words, rule in RULES.items() if words in first.error]
+    if misuse is None or not rules or not _is_latest(misuse, first):
+        return None
+    if rules == ["buffer-overwritten"] and misuse.rule != "buffer-overwritten":
+        return None
+    alike = [process for process in ranks.values() if _did_the_same(process, misuse)]
+    cause = causes.of(misuse, first, is_on_some_ranks=_is_on_some_ranks(misuse, ranks))
+    finding = DDP_MISUSE.finding(cause.headline, ranks=_numbers(alike), help=f"{cause.fix} (lesson 06a)")
+    finding.step = _pass_of(misuse, first).step + 1
+    finding.locations = few(at for site in cause.sites for process in alike for at in process.locate(site))
+    finding.notes.append(f"{name_ranks(_numbers(failed))} then raised: {_first_sentence(first.error)}")
+    return finding
+
+
+def _add_missing_gradients(mismatch: Finding, ranks: Ranks) -> None:
+    """A rank that got no gradient for a parameter skips an all-reduce, and may hang before DDP notices."""
+    for rank, process in ranks.items():
+        misuse = process.last(Misuse)
+        if misuse and misuse.rule == "no-gradient" and _is_latest(misuse, process):
+            cause = causes.of(misuse, process, is_on_some_ranks=_is_on_some_ranks(misuse, ranks))
+            mismatch.notes.insert(0, f"on rank {rank}, {cause.headline}")
+            mismatch.locations = few(process.locate(misuse.created) + mismatch.locations)
+            mismatch.help = f"{cause.fix} (lesson 06a)"
+            return
+
+
+def _is_latest(misuse: Misuse, process: Process) -> bool:
+    """A later backward pass may have brought the gradients that were missing."""
+    backward = process.last(Backward)
+    return backward is None or backward.order < misuse.order
+
+
+def _pass_of(misuse: Misuse, process: Process) -> Backward | Misuse:
+    return process.last(Backward) or misuse
+
+
+def _did_the_same(process: Process, misuse: Misuse) -> bool:
+    theirs = process.last(Misuse)
+    return theirs is not None and theirs.rule == misuse.rule and theirs.names == misuse.names
+
+
+def _is_on_some_ranks(misuse: Misuse, ranks: Ranks) -> bool:
+    """Whether another rank is known to have had these gradients. One that is merely behind has not."""
+    mine = next(process for process in ranks.values() if process.last(Misuse) is misuse)
+    sent = _gradients_sent(mine)
+    for process in ranks.values():
+        theirs = process.last(Misuse)
+        if _gradients_sent(process) > sent or (theirs and theirs.names != misuse.names):
+            return bool(process.all(Forward))
+    return False
+
+
+def _gradients_sent(process: Process) -> int:
+    return sum(call.origin == "gradients" for call in process.calls)
+
+
+def _numbers(processes: list[Process]) -> list[int]:
+    return sorted(process.rank for process in processes if process.rank is not None)
+
+
+def _first_sentence(error: str) -> str:
+    message = error.partition(": ")[2]
+    return message.split(". ")[0].split(": [")[0]
