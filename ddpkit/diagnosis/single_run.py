@@ -35,11 +35,10 @@ def diagnose(recording: Recording) -> Diagnosis:
 def _root_of_breakdown(run: Observed, outcomes: dict[Kind, Outcome]) -> Finding | None:
     if not run.broke_down:
         return None
-    for outcome in outcomes.values():
-        if isinstance(outcome, Failed) and outcome.broke_the_run:
-            if not is_accepted(accepted(outcome.findings[0])):  # that would hide the crash
-                return outcome.findings[0]
-    return run.standing.fatal
+    failures = [outcome for outcome in outcomes.values() if isinstance(outcome, Failed)]
+    roots = [failure.findings[0] for failure in failures if failure.broke_the_run]
+    unaccepted = (root for root in roots if not is_accepted(accepted(root)))  # else the crash would be hidden
+    return next(unaccepted, run.standing.fatal)
 
 
 def _causes_among(findings: list[Finding], root: Finding | None) -> list[Finding]:

@@ -19,13 +19,14 @@ from ..records.kinds import NOT_CHECKED
 from ..records.outcomes import Outcome
 from ..records.questions import Question
 from ..views.live import CheckView
-from . import repeat, resume, shorten
+from . import origin, repeat, resume, shorten
 from .laboratory import Laboratory, is_whole
 from .options import Options
 
 # Each may make more runs. It answers None if its question was not asked.
 EXPERIMENTS: dict[Question, Callable[[Laboratory], Outcome | None]] = {
     questions.REPEAT: repeat.ask,
+    questions.FINITE: origin.ask,
     questions.EPOCH: shorten.ask,
     questions.RESUME: resume.ask,
 }

@@ -14,7 +14,11 @@ from .patching import Observation, observe
 MOST_WRITTEN = 10_000
 # module -> its classes, and the methods with which one process waits for another
 WAITING = {
-    "multiprocessing.synchronize": {"SemLock": ["__enter__"], "Event": ["wait", "is_set"], "Barrier": ["wait"]},
+    "multiprocessing.synchronize": {
+        "SemLock": ["__enter__"],
+        "Event": ["wait", "is_set"],
+        "Barrier": ["wait"],
+    },
     "multiprocessing.queues": {"Queue": ["get"], "SimpleQueue": ["get"]},
     "multiprocessing.managers": {"BaseProxy": ["_callmethod"]},
 }

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 _listeners: dict[str, list[Callable[..., None]]] = {}
@@ -17,7 +18,5 @@ def listen(event: str, listener: Callable[..., None]) -> None:
 def _on_audit(event: str, arguments: tuple[Any, ...]) -> None:
     if event in _listeners:
         for listener in _listeners[event]:
-            try:
+            with suppress(OSError, TypeError, ValueError):  # if a path is bad, the call itself will complain
                 listener(*arguments)
-            except (OSError, TypeError, ValueError):  # if the path is bad, the call itself will complain
-                pass

@@ -44,7 +44,7 @@ def gpu_time() -> Any:
     """An event that notes when the GPU gets this far. It is no launch, and nobody waits for it."""
     if settings.rehearsed_gpus or not torch.cuda.is_initialized() or is_capturing():
         return None
-    event: Any = torch.cuda.Event(enable_timing=True)  # type: ignore[no-untyped-call]
+    event: Any = torch.cuda.Event(enable_timing=True)
     event.record()
     return event
 

@@ -169,6 +169,12 @@ def why_unfinished(ddp: Any) -> str:
     return ""
 
 
+def broadcast_changes_buffers(ddp: Any) -> bool:
+    """Whether autograd counts DDP's broadcast of the buffers as a change in place. Newer releases hide it."""
+    is_hidden = "_unsafe_preserve_version_counter" in ddp._sync_buffers.__code__.co_names
+    return bool(ddp.broadcast_buffers) and not is_hidden
+
+
 def version_of(tensor: Any) -> int:
     """How often it has been changed in place."""
     return int(tensor._version)

@@ -41,7 +41,13 @@ class Journal:
             self._pages.close()
         Journal.__init__(self)
         self.name = name or f"process-{os.getpid()}-{os.urandom(3).hex()}"
-        self.header = {"format": FORMAT, "pid": os.getpid(), "time": time.time(), "watches_files": True, **header}
+        self.header = {
+            "format": FORMAT,
+            "pid": os.getpid(),
+            "time": time.time(),
+            "watches_files": True,
+            **header,
+        }
         self.muted = False
         if settings.thin:
             self._pages = Pages(self.path(""))

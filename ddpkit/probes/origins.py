@@ -22,6 +22,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from . import models, operations, schedule, steps
 from .fingerprint import PLAIN_TYPES, count_non_finite, holds_numbers, is_capturing, leaves, unobserved
 from .journal import journal
+from .patching import Observation, observe
 from .settings import settings
 
 
@@ -39,11 +40,13 @@ class Mark:
 
 _marks = WeakIdKeyDictionary()  # by storage, so that views share theirs
 _serials = itertools.count()
+_on_the_loss: list[Mark] = []  # in the passes of this step
 _trained: dict[int, torch.Tensor] = {}  # by id
 
 
 def install() -> None:
     operations.follow = _run
+    observe(torch.autograd, "backward", _on_backward)
     register_optimizer_step_post_hook(_note_parameters)
     steps.after_step.append(_read_the_weights)
     # Ops inside a compiled kernel cannot be seen.
@@ -92,6 +95,14 @@ def _mark_for(output: torch.Tensor, given: list[Mark], number: int, inputs: list
     return replace(cause, nan=number) if has_nan and cause.received is None else cause
 
 
+def _on_backward(tensors: Any = None, *args: Any, **kwargs: Any) -> Observation:
+    """After a loss that is not finite, whatever the backward pass makes of it is only a consequence."""
+    with unobserved():
+        marks = [_marks.get(loss.untyped_storage()) for loss in _bad_among(tensors)]
+    _on_the_loss.extend(filter(None, marks))
+    yield
+
+
 def _note_parameters(optimizer: Optimizer, *args: Any) -> None:
     _trained.update({id(one): one for group in optimizer.param_groups for one in group["params"]})
 
@@ -105,7 +116,8 @@ def _read_the_weights() -> None:
     # Infinity that a parameter held from the start is meant to be there.
     marks = [mark for mark in marks if mark and (has_nan or not (mark.is_literal or mark.parameter))]
     if marks:
-        fields = asdict(min(marks, key=lambda mark: (mark.nan is None, mark.serial)))
+        fields = asdict(min(_on_the_loss or marks, key=lambda mark: (mark.nan is None, mark.serial)))
         del fields["serial"]
         journal.write("origin", **fields)
         settings.steps = schedule.steps_taken  # there is nothing more to learn
+    _on_the_loss.clear()

@@ -18,7 +18,7 @@ from ..records.calls import Site
 from . import layouts, lifecycle, models, sites
 from .fingerprint import leaves
 from .hand_updates import graph_leaves
-from .internals import private, version_of, why_unfinished
+from .internals import broadcast_changes_buffers, private, version_of, why_unfinished
 from .journal import journal
 from .patching import Observation, observe
 
@@ -187,15 +187,21 @@ def _write(ddp: Any, rule: str, places: list[int]) -> None:
 
 
 def _write_overwritten_buffers(ddp: Any, overwritten: re.Match[str]) -> None:
-    """Each forward pass broadcasts the buffers, and that counts as one change to each."""
+    """The error gives only a tensor's shape, and how often it has been changed."""
     shape, computed_by, version, expected = overwritten.groups()
     model = _models[ddp]
-    if computed_by or int(version) - int(expected) >= model.forwards_in_a_row:
+    if computed_by or model.forwards_in_a_row < 2:
         return
     module: nn.Module = ddp.module
     suspects = {name: one for name, one in module.named_buffers() if version_of(one) == int(version)}
     same_shape = [name for name, one in suspects.items() if ", ".join(map(str, one.shape)) == shape]
     # The graph may have saved a slice of a buffer. It reaches the last layers first.
     if names := (same_shape or list(suspects))[::-1]:
-        created = layouts.made_at(module, names[0])
-        journal.write("misuse", rule="buffer-overwritten", names=names, site=model.site, created=created)
+        changes = int(version) - int(expected)
+        journal.write(
+            "misuse",
+            rule="buffer-overwritten",
+            names=names,
+            site=model.site,
+            by_broadcast=broadcast_changes_buffers(ddp) and changes < model.forwards_in_a_row,
+        )

@@ -288,6 +288,7 @@ class Misuse(Event):
     feeds_output: bool | None = None  # whether what forward() returned depends on them; None for not known
     opaque_output: str = ""  # the type that forward() returned, if DDP cannot find the tensors in it
     is_wrapped_twice: bool = False
+    by_broadcast: bool = False  # DDP overwrote the buffer, and not the model itself
 
 
 # ---- Time

@@ -107,9 +107,9 @@ DDP_MISUSE = Kind(
     lesson="06a",
     file="wrapper.misuse",
     explanation="""DDP raised one of its own errors. It expects the same parameters on every rank, and exactly
-        one gradient for each of them in each backward pass. It also overwrites the buffers in place as each
-        forward pass begins. The finding names the parameters or the buffer, and the cause among those that
-        PyTorch's message lists.""",
+        one gradient for each of them in each backward pass. A second forward pass must not overwrite a
+        buffer that the first one's backward pass needs. The finding names the parameters or the buffer, and
+        the one cause among those that PyTorch's message lists.""",
     broken="model = DDP(model)  # forward() never uses model.pooler",
     mended="""
         model.pooler.requires_grad_(False)

@@ -1,14 +1,15 @@
 """shared-noise: ranks apply the same dropout masks or noise to different samples.
 
-Two things must hold. The ranks' generators move from pass to pass, and stay in one state. And what they draw is
-a mask or noise: ranks also draw alike on purpose, to pick a resolution or a batch that they then cut up.
+Two things must hold. The ranks' generators move from pass to pass, and stay in one state. And what they draw
+is a mask or noise: ranks also draw alike on purpose, to pick a resolution or a batch that they then cut up.
 """
 
 import itertools
 import math
+from collections.abc import Sequence
 
 from ...records.calls import Site
-from ...records.events import Batch, Forward, Model, Noise, Op, Seed, WorkerDraw
+from ...records.events import Batch, EpochEdge, Forward, Model, Noise, Op, Seed, WorkerDraw
 from ...records.finding import Finding, name_ranks
 from ...records.kinds import SHARED_NOISE
 from ...records.outcomes import Failed, Outcome, Passed, Skipped
@@ -30,18 +31,20 @@ def detect(run: Observed) -> Outcome:
         return Skipped(reason)
     for team in teams_of(recording.ranks):
         processes = [recording.ranks[rank] for rank in team]
-        if len(team) > 1 and _have_different_samples(*processes[:2]):
-            if finding := _in_training(processes) or _in_workers(recording, processes):
-                return Failed([finding])
+        if len(team) < 2 or not _have_different_samples(*processes[:2]):
+            continue
+        if finding := _in_training(processes) or _in_workers(recording, processes):
+            return Failed([finding])
     return Passed("")
 
 
 def _have_different_samples(a: Process, b: Process) -> bool:
-    for kind in (Batch, Forward):
-        ours, theirs = ([event.hash for event in process.all(kind)[:FEWEST_MOVES]] for process in (a, b))
-        if ours and theirs and ours != theirs:
-            return True
-    return False
+    return bool(_first_inputs(a) and _first_inputs(b)) and _first_inputs(a) != _first_inputs(b)
+
+
+def _first_inputs(process: Process) -> list[str]:
+    given: Sequence[Batch | Forward] = process.all(Batch) or process.all(Forward)
+    return [event.hash for event in given[:FEWEST_MOVES]]
 
 
 def _in_training(processes: list[Process]) -> Finding | None:
@@ -53,7 +56,7 @@ def _in_training(processes: list[Process]) -> Finding | None:
     ops = [op for op in first.all(Op) if op.random and not op.backward and op.order > wrapped]
     ops = [op for op in ops if not op.arguments.get("generator")]  # one of its own may differ by rank
     dropout = [op for op in ops if any(word in op.name for word in DROPOUT_OPS) and _is_large(op)]
-    noise = [op for op in ops if op.name in NOISE_OPS and _is_for_one_batch(op, first, len(processes))]
+    noise = [op for op in ops if op.name in NOISE_OPS and _is_for_one_batch(op, first)]
     if noise:
         return _describe("noise", alike, noise[0].site)
     if dropout or (not first.all(Op) and any(event.has_dropout for event in first.all(Noise))):
@@ -74,7 +77,9 @@ def _draws(process: Process) -> dict[str, list[str]]:
 
 
 def _shape_of(op: Op) -> list[int]:
-    shapes = (op.arguments.get(name) for name in ("size", "self.shape", "input.shape", "query.shape", "mean.shape"))
+    shapes = (
+        op.arguments.get(name) for name in ("size", "self.shape", "input.shape", "query.shape", "mean.shape")
+    )
     return next((shape for shape in shapes if shape is not None), [])
 
 
@@ -82,15 +87,15 @@ def _is_large(op: Op) -> bool:
     return math.prod(_shape_of(op)) > MOST_IN_A_CHOICE
 
 
-def _is_for_one_batch(op: Op, process: Process, ranks: int) -> bool:
+def _is_for_one_batch(op: Op, process: Process) -> bool:
     """Numbers for all ranks' samples are there to be cut up."""
-    rows = next((forward.shape[0] for forward in process.all(Forward) if forward.shape), None)
-    if rows is None or not _is_large(op):
+    batch = next((forward.shape for forward in process.all(Forward) if forward.shape), None)
+    is_before_the_loop = any(op.order < first.order for first in process.all(EpochEdge)[:1])
+    if batch is None or is_before_the_loop or not _is_large(op):
         return False
     shape = _shape_of(op)
-    is_for_all_ranks = shape[0] == rows * ranks or shape[:2] == [ranks, rows]
-    is_for_one_sample = op.name.endswith("_like") and bool(op.site) and "__" in op.site[0].function
-    return not is_for_all_ranks and (rows in shape[:2] or is_for_one_sample)
+    is_for_one_sample = op.name.endswith("_like") and shape == batch[1:]
+    return shape[0] == batch[0] or is_for_one_sample
 
 
 def _in_workers(recording: Recording, processes: list[Process]) -> Finding | None:

@@ -48,7 +48,9 @@ def detect(run: Observed) -> Outcome:
 
 
 def _over_loaders(epochs: dict[int, list[Epoch]]) -> list[dict[int, Evaluation]]:
-    trained = {sample for own in epochs.values() for epoch in own for sample in epoch.samples(False, epoch.trained)}
+    trained = {
+        sample for own in epochs.values() for epoch in own for sample in epoch.samples(False, epoch.trained)
+    }
     loaders = {rank: by_loader([e for e in own if _is_held_out(e, trained)]) for rank, own in epochs.items()}
     sharded = []
     for lines in dict.fromkeys(lines for own in loaders.values() for lines in own):
@@ -86,7 +88,9 @@ def _without_a_loader(ranks: Ranks, epochs: dict[int, list[Epoch]]) -> list[dict
     inputs = []
     for rank, process in ranks.items():
         trained = {forward.hash for forward in process.all(Forward) if forward.grad}
-        passes = [one for one in process.all(Forward) if not one.grad and one.hash and one.hash not in trained]
+        passes = [
+            one for one in process.all(Forward) if not one.grad and one.hash and one.hash not in trained
+        ]
         again = [one for one in passes if one.hash == passes[0].hash]
         is_final = bool(passes) and passes[0].step == process.steps
         is_routine = len(again) >= process.steps > 1  # in every step, as a teacher's or a probe's is
@@ -106,7 +110,10 @@ def _is_combined(evaluations: dict[int, Evaluation], ranks: Ranks) -> bool:
         for start in evaluation.starts:
             following = bisect(training, start.order, key=lambda event: event.order)
             end = training[following].at if following < len(training) else len(process.calls)
-            if any(call.origin == "user" and call.op.startswith(COMBINING) for call in process.calls[start.at : end]):
+            if any(
+                call.origin == "user" and call.op.startswith(COMBINING)
+                for call in process.calls[start.at : end]
+            ):
                 return True
             has_written = has_written or _has_written(process, start)
         writers += has_written
@@ -120,7 +127,9 @@ def _has_written(process: Process, start: Event) -> bool:
 
 
 def _is_used(process: Process) -> bool:
-    return bool(process.output.size or process.all(Log) or process.all(Access)) or process.start.role != "rank"
+    return (
+        bool(process.output.size or process.all(Log) or process.all(Access)) or process.start.role != "rank"
+    )
 
 
 def _describe(evaluations: dict[int, Evaluation], ranks: Ranks) -> Finding:

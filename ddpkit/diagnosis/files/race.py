@@ -90,7 +90,9 @@ def _describe(races: list[Race], ranks: Ranks) -> Finding:
         finding.headline = f"each of {name_ranks(finding.ranks)} {VERBS[action]} {path}"
         finding.help = "let only rank 0 do it, and call dist.barrier() before another rank needs the result"
         if action == "mkdir":
-            finding.help = "use os.makedirs(path, exist_ok=True): another rank can come between a look and mkdir"
+            finding.help = (
+                "use os.makedirs(path, exist_ok=True): another rank can come between a look and mkdir"
+            )
         elif action == "write":
             finding.help += "; or put the rank in the file's name"
     else:
@@ -101,7 +103,9 @@ def _describe(races: list[Race], ranks: Ranks) -> Finding:
         finding.help = "call dist.barrier() on every rank between the two"
     finding.headline += ", with no collective in between"
     finding.help += " (lesson 06a)"
-    finding.locations = few(at for use in uses for at in ranks[use.rank].locate(with_caller(use.access.site), 2))
+    finding.locations = few(
+        at for use in uses for at in ranks[use.rank].locate(with_caller(use.access.site), 2)
+    )
     if others := sorted({other.first.access.path for other in races} - {path}):
         finding.notes.append(f"the ranks also race for {listed(others)}")
     return finding

@@ -77,7 +77,7 @@ class Search:
         return not (ours == "publish" and theirs == "read" and self._waits_for(first, second))
 
     def _waits_for(self, publisher: Use, reader: Use) -> bool:
-        """Whether the reader gets a whole and current file: it has seen the first, or has published its own."""
+        """Whether the reader gets a whole and current file: it saw the first one, or published its own."""
         read = reader.access
         own = [use.access for use in self._uses[read.host, read.path] if use.rank == reader.rank]
         earlier = {access.action for access in own if access.order < read.order}
@@ -89,7 +89,9 @@ class Search:
         """One rank makes a folder, and another writes in it without having made sure that it is there."""
         for (host, path), uses in self._uses.items():
             of_folder = self._uses.get((host, os.path.dirname(path)), [])
-            made = next((use for use in of_folder if use.access.action == "mkdir" and use.access.is_missing), None)
+            made = next(
+                (use for use in of_folder if use.access.action == "mkdir" and use.access.is_missing), None
+            )
             sure = {use.rank for use in of_folder}
             for use in uses:
                 if made and use.rank not in sure and use.access.action in ("write", "append"):

@@ -67,7 +67,9 @@ def _follows_unwatched_steps(process: Process, step: Step) -> bool:
 def _say_where_it_began(finding: Finding, steps: dict[int, Step], ranks: Ranks) -> None:
     # With accumulation the earliest pass counts, and within a pass the loss comes first.
     earliest = max((step.bad_pass, step.bad_in == "loss") for step in steps.values())
-    sources = {rank: step for rank, step in steps.items() if (step.bad_pass, step.bad_in == "loss") == earliest}
+    sources = {
+        rank: step for rank, step in steps.items() if (step.bad_pass, step.bad_in == "loss") == earliest
+    }
     finding.ranks = list(sources)
     who, bad_in = name_ranks(sources), next(iter(sources.values())).bad_in
     begins = f"NaN or infinity begins at step {finding.step}"
@@ -75,7 +77,9 @@ def _say_where_it_began(finding: Finding, steps: dict[int, Step], ranks: Ranks) 
         finding.headline = f"{begins}, in the forward pass of {who}: the loss is not finite"
         finding.help = f"look at that batch, and at each division and logarithm in the loss; {FIND_THE_OP}"
     elif bad_in == "gradients":
-        finding.headline = f"{begins}, in the backward pass of {who}: the loss is finite, and its gradients are not"
+        finding.headline = (
+            f"{begins}, in the backward pass of {who}: the loss is finite, and its gradients are not"
+        )
         finding.help = f"look for sqrt, pow or log at zero, also in a branch of torch.where; {FIND_THE_OP}"
     else:
         finding.headline = f"{begins}, after the forward pass: in the gradients, or in the update"

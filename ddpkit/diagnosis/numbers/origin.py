@@ -1,5 +1,6 @@
 """The op at which a NaN or an infinity first arose, from a rerun that followed it to the weights."""
 
+from ...records.calls import Site
 from ...records.events import Batch, Op, Origin, Step
 from ...records.finding import Finding, few, name_ranks
 from ...records.process import Process
@@ -7,7 +8,9 @@ from ...records.recording import Recording
 from ..passes import where
 
 GUARD_THE_ROOT = "add a small eps under the root, whose slope at zero is infinite"
-GUARD_THE_LOG = "keep the argument above zero with clamp(min=eps), or use log_softmax or a loss that takes logits"
+GUARD_THE_LOG = (
+    "keep the argument above zero with clamp(min=eps), or use log_softmax or a loss that takes logits"
+)
 EMPTY_MEAN = "it is a mean over nothing: sum instead, and divide by the count with clamp(min=1)"
 # the op -> the fix
 FIXES = {
@@ -35,7 +38,9 @@ IN_BACKWARD = (
     "this line has an infinite slope, as sqrt, pow, acos and log do at the edge of their range: "
     "clamp its input, even if torch.where drops the result"
 )
-OVERFLOW = "the values have grown too large: lower the learning rate, clip the gradients, or use a wider dtype"
+OVERFLOW = (
+    "the values have grown too large: lower the learning rate, clip the gradients, or use a wider dtype"
+)
 
 
 def add_to(finding: Finding, rerun: Recording) -> bool:
@@ -57,7 +62,7 @@ def add_to(finding: Finding, rerun: Recording) -> bool:
         _say_received(finding, origin, op, begins)
         sites.append(process.site_of_last(Batch))
     else:
-        _say_made(finding, origin, op, begins)
+        _say_made(finding, origin, op, begins, is_forward=op.site[:1] != _step_site(process))
         if origin.nan is not None and origin.infinity is not None:
             infinity, nan = _op(process, origin.infinity), _op(process, origin.nan)
             finding.notes.insert(0, f"{_named(infinity)} gave infinity, and {_named(nan)} made NaN of it")
@@ -77,7 +82,7 @@ def _is_from_a_peer(origin: Origin, process: Process) -> bool:
     return op.backward or op.site[:1] in backward_sites or op.site[:1] == _step_site(process)
 
 
-def _step_site(process: Process) -> tuple[object, ...]:
+def _step_site(process: Process) -> Site:
     return process.site_of_last(Step)[:1]
 
 
@@ -100,15 +105,15 @@ def _named(op: Op) -> str:
     return f"{_plain_name(op)} at {where(op.site)}"
 
 
-def _say_made(finding: Finding, origin: Origin, op: Op, begins: str) -> None:
+def _say_made(finding: Finding, origin: Origin, op: Op, begins: str, is_forward: bool) -> None:
     value = "NaN" if op.id == origin.nan else "infinity"
     name = _plain_name(op)
     if op.backward:
         finding.headline = f"{value} begins {begins}, in the backward pass of {where(op.site)}"
         finding.help = IN_BACKWARD if name in (*FIXES, "pow", "mul") else OVERFLOW
     else:
-        finding.headline = f"{value} begins {begins}, in {_named(op)}"
-        finding.headline += "" if name == "addcdiv" else ", going forward"
+        stage = "the forward pass" if is_forward else "the update"
+        finding.headline = f"{value} begins {begins}, in {stage}: {_named(op)}"
         finding.help = FIXES.get(name, OVERFLOW if value == "infinity" else "guard this op's input")
 
 

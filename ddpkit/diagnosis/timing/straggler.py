@@ -6,8 +6,8 @@ Each rank has timed its own work and its waiting in each step, so no two clocks 
     rank 0    52  55  51  53  54      1   1   2   1   1
     rank 1    11  12  11  12  11     42  44  42  42  44
 
-A busy machine also makes ranks late, but not the same one, in the same stretch of code, again and again. So the
-rank must be late in many steps, the others in few, and one stretch must take it far longer than it takes them.
+A busy machine also makes ranks late, but not the same one, in the same stretch of code, again and again. So
+the rank must be late in many steps, the others in few, and one stretch must take it far longer than them.
 """
 
 from collections import Counter, defaultdict
@@ -105,11 +105,15 @@ def _slowest_of(timings: dict[int, Timing]) -> Finding | None:
         return None
     finding = _describe(slow.process, list(others), stretch, seen[stretch], lost / whole)
     each = lost / (len(late_steps) - 1)
-    finding.notes.append(f"it was late in {len(late_steps)} of {len(steps)} timed steps, by about {each * 1e3:,.0f} ms")
+    finding.notes.append(
+        f"it was late in {len(late_steps)} of {len(steps)} timed steps, by about {each * 1e3:,.0f} ms"
+    )
     return finding
 
 
-def _describe(process: Process, others: list[int], stretch: Ends, seen: Counter[Site], share: float) -> Finding:
+def _describe(
+    process: Process, others: list[int], stretch: Ends, seen: Counter[Site], share: float
+) -> Finding:
     begins, ends = stretch
     between = f"at {where(begins)}" if begins == ends else f"between {where(begins)} and {where(ends)}"
     inside = [at for site, _ in seen.most_common(LINES_SHOWN) for at in process.locate(site, depth=2)]
@@ -118,6 +122,8 @@ def _describe(process: Process, others: list[int], stretch: Ends, seen: Counter[
         f"{name_ranks(others)} {waits} for rank {process.rank}, which costs {share:.0%} of the time; "
         f"it falls behind {between}",
         ranks=[] if process.rank is None else [process.rank],
-        locations=few([at for at in inside if not at.source.endswith("main()")] or process.locate(begins + ends, 2)),
+        locations=few(
+            [at for at in inside if not at.source.endswith("main()")] or process.locate(begins + ends, 2)
+        ),
         help="do this work less often, in the background, or in equal shares on all ranks",
     )

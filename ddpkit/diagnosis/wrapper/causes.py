@@ -117,16 +117,24 @@ def _ready_twice(misuse: Misuse, process: Process) -> Cause:
         )
     return Cause(
         f"{twice}: a backward pass ran inside the backward pass",
-        "use PyTorch's checkpoint() with use_reentrant=False; if the graph never changes, static_graph=True helps too",
+        "use PyTorch's own checkpoint(), with use_reentrant=False",
         [process.site_of_last(Backward), misuse.site],
     )
 
 
 def _buffer_overwritten(misuse: Misuse, process: Process) -> Cause:
-    forwards = [forward.site for forward in process.all(Forward)]
+    forwards = [forward.site for forward in process.all(Forward)[-2:]]
+    headline = (
+        f"a second forward pass overwrote the buffer {listed(misuse.names)} before backward() had used it"
+    )
+    if misuse.by_broadcast:
+        return Cause(
+            f"{headline}: DDP broadcasts the buffers at each forward pass",
+            "pass broadcast_buffers=False to DDP, or put the inputs through the model in one call",
+            [*forwards, misuse.site],
+        )
     return Cause(
-        f"a second forward pass overwrote the buffer {listed(misuse.names)}, which backward() needs as the first "
-        "one saw it: DDP broadcasts the buffers at each forward pass",
-        "pass broadcast_buffers=False to DDP, or put the inputs through the model in one call",
-        [*forwards[-2:], misuse.site],
+        f"{headline}: the model changes it in place",
+        "compute with a .clone() of the buffer, or put the inputs through the model in one call",
+        forwards,
     )

@@ -58,7 +58,9 @@ def _from_error(failed: list[Process], ranks: Ranks) -> Finding | None:
     for words, cause in REFUSALS.items():
         if words in first.error:
             locations = first.locate(first.site_of_last(End))
-            return DDP_MISUSE.finding(cause.headline, ranks=_numbers(failed), locations=locations, help=cause.fix)
+            return DDP_MISUSE.finding(
+                cause.headline, ranks=_numbers(failed), locations=locations, help=cause.fix
+            )
     misuse = first.last(Misuse)
     rules = [rule for words, rule in RULES.items() if words in first.error]
     if misuse is None or not rules or not _is_latest(misuse, first):
