@@ -16,6 +16,8 @@ from ddpkit.course.refresh import absolute_paths
 from ddpkit.notebook.files import NOTEBOOKS, lessons
 
 CAPSTONE_FAULTS = ["collective-mismatch", "replica-drift", "stale-shuffle", "hash-order"]
+# Runs of one lesson are neighbours, so that the second finds the nurseries of the first.
+RUNS = sorted([*((number, 2) for number in CLAIMS), ("00", 3), ("01", 3)])
 
 committed = pytest.mark.parametrize("lesson", lessons(), ids=lambda path: path.stem)
 
@@ -49,9 +51,7 @@ def kernel(tmp_path_factory):
         yield kernel
 
 
-@pytest.mark.parametrize(
-    ("number", "world_size"), [*((number, 2) for number in CLAIMS), ("00", 3), ("01", 3)]
-)
+@pytest.mark.parametrize(("number", "world_size"), RUNS)
 def test_a_lesson_runs(kernel, number, world_size, tmp_path):
     [lesson] = chosen_lessons([number])
     notebook = kernel.run_lesson(lesson, {"world_size": world_size, "device": "cpu"}, tmp_path)
