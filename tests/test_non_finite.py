@@ -119,10 +119,10 @@ def test_a_gpu_counts_them_with_its_fingerprints():
     def job(rank, world_size):
         import sys
 
-        from ddpkit.probes import fingerprint, finite
+        from ddpkit.probes import fingerprint
 
         sys.modules["triton"] = None
-        fingerprint.is_on_host = finite.is_on_host = lambda tensor: False
+        fingerprint.is_on_host = lambda tensor: False
         train(rank, world_size, "division")
 
     finding = only_error(outcome_of(job), "non-finite")

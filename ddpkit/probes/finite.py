@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from . import models, schedule
-from .fingerprint import Round, count_non_finite, holds_numbers, is_on_host, leaves, unobserved
+from . import fingerprint, models, schedule
+from .fingerprint import Round, count_non_finite, holds_numbers, leaves
 from .journal import journal
 from .patching import Observation, observe
 
@@ -42,9 +42,9 @@ def _on_backward(tensors: Any = None, *args: Any, **kwargs: Any) -> Observation:
         _is_used = False
     _passes.append(Pass())
     loss = leaves(tensors)[0]
-    with unobserved():
+    with fingerprint.unobserved():
         is_a_loss = isinstance(loss, torch.Tensor) and loss.numel() == 1 and holds_numbers(loss)
-        if is_a_loss and not is_on_host(loss):
+        if is_a_loss and not fingerprint.is_on_host(loss):
             _passes[-1].loss_on_gpu = loss.detach()
         elif is_a_loss and count_non_finite(loss.detach()):
             _passes[-1].bad_in = "loss"
@@ -56,8 +56,11 @@ def on_bucket(tensors: list[torch.Tensor]) -> None:
     if not _passes or _passes[-1].bad_in or not schedule.wants_weights():
         return
     try:
-        with unobserved():
-            if any(is_on_host(one) and holds_numbers(one) and count_non_finite(one) for one in tensors):
+        with fingerprint.unobserved():
+            if any(
+                fingerprint.is_on_host(one) and holds_numbers(one) and count_non_finite(one)
+                for one in tensors
+            ):
                 _passes[-1].bad_in = "gradients"
     except Exception as failure:
         journal.skipped(f"a probe failed and missed a call: {failure!r}")

@@ -3,11 +3,12 @@
 from typing import Any
 
 import torch
+import xxhash
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from . import generators, models
-from .fingerprint import is_capturing, text_hash
+from . import generators, models, stand_in
+from .fingerprint import is_capturing, memory_of, text_hash, unobserved
 from .journal import journal
 from .patching import Observation, observe
 from .settings import settings
@@ -33,15 +34,23 @@ def _on_backward(*args: Any, **kwargs: Any) -> Observation:
     global _passes_left
     if _passes_left and not models.in_nested_pass() and not is_capturing():
         _passes_left -= 1
-        states = {generators.TORCH: generators.state_of(generators.TORCH), generators.CUDA: _cuda_state()}
+        states = {generators.TORCH: _state_of(torch.default_generator), generators.CUDA: _cuda_state()}
         has_dropout = any(_drops(layer) for ddp in models.wrappers for layer in ddp.modules())
         journal.write("noise", states=states, has_dropout=has_dropout)
     yield
 
 
+def _state_of(generator: torch.Generator) -> str:
+    with unobserved():
+        state = generator.get_state()
+        return xxhash.xxh3_64_hexdigest(memory_of(state))
+
+
 def _cuda_state() -> str:
-    if settings.rehearsed_gpus or not torch.cuda.is_initialized():
-        return generators.state_of(generators.CUDA)
+    if settings.rehearsed_gpus:
+        return _state_of(stand_in.generator)
+    if not torch.cuda.is_initialized():
+        return ""
     generator = torch.cuda.default_generators[torch.cuda.current_device()]
     return text_hash((generator.initial_seed(), generator.get_offset()))
 
