@@ -151,8 +151,10 @@ class Resumption:
 
     @cached_property
     def parts_at(self) -> int | None:
-        """The first step after which some rank has other weights, or that only one run takes."""
+        """The first step after which some rank has other weights or data, or that only one run takes."""
         steps = [pair.number for rank in self.ranks for pair in rank.pairs if pair.differs]
+        for rank in self.ranks:  # a loader may run ahead, so its indices alone prove nothing
+            steps += [a.step for a, b in rank.fed if a.indices != b.indices and a.inputs != b.inputs]
         if any(rank.surplus_steps for rank in self.ranks):
             steps.append(self.checkpoint.step + self.steps_compared + 1)
         return min(steps, default=None)
