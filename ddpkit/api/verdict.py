@@ -8,6 +8,7 @@ from ..experiments.investigation import Investigation
 from ..records import store
 from ..records.finding import count, errors_in
 from ..records.printable import printable
+from ..views.answers import ONLY_ON_REQUEST
 from .run import Run
 
 JSON_FORMAT = 1
@@ -79,8 +80,14 @@ class Report:
         """Save them as 1, 2, ..., in place of those that an earlier check saved there."""
         store.save_numbered([(run.recording, run.findings) for run in self._investigation.runs], folder)
 
+    def _asides(self) -> list[str]:
+        """What became of the files. Then the answers that a flag asked for, where no finding gives them."""
+        asked = {question.name for question in ONLY_ON_REQUEST}
+        passed = [row for row in self.checks if row.name in asked and row.status == "passed"]
+        return [*self.files.lines(), *(f"{row.check.lower()}: {row.detail}" for row in passed)]
+
     def __repr__(self) -> str:
-        closing = printable("\n".join([*self.files.lines(), self.summary]))
+        closing = printable("\n".join([*self._asides(), self.summary]))
         return "\n\n".join([*map(str, self.findings), closing])
 
     def _repr_html_(self) -> str:
@@ -88,4 +95,4 @@ class Report:
 
         repeats = [run.recording for run in self._investigation.repeats]
         exhibits = self._investigation.exhibits
-        return check_html(self.verdict, self.summary, self.findings, repeats, self.files.lines(), exhibits)
+        return check_html(self.verdict, self.summary, self.findings, repeats, self._asides(), exhibits)

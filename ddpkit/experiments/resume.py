@@ -33,7 +33,7 @@ from . import shorten
 from .laboratory import Laboratory, is_whole
 
 SPARE_STEPS = 4  # for a restart: to show that it goes on too long, and for steps that only set it up
-STEPS_LOOKED_BACK = 2  # to tell which models follow the training; a GAN takes two steps a round
+STEPS_LOOKED_BACK = (3, 1)  # to tell which models follow the training; a GAN takes two steps a round
 STEPS_PAST_A_LAST_SAVE = 20
 LONGEST_ERROR = 200  # characters
 
@@ -180,6 +180,12 @@ class Trial:
         saved = [one for one in checkpoints_of(stopped) if one.step <= planned.step]
         resumed = self._restart(uninterrupted, saved)
         checkpoint = self._read_back(saved, stopped, resumed)
+        is_in_background = any(file.in_background for file in checkpoint.files)
+        if is_in_background and not _starts_from(checkpoint, stopped, resumed.recording):
+            raise CannotTell(
+                f"a thread writes {checkpoint} while training goes on, so it may hold another step; "
+                "have the job wait until it is written"
+            )
         if checkpoint.step != planned.step:  # what the stopped run held is known only for where it stopped
             if at:
                 raise CannotTell(f"the restart goes back past the latest checkpoint, to {checkpoint}")
@@ -198,11 +204,11 @@ class Trial:
     def _stop(self, uninterrupted: Uninterrupted, checkpoint: Checkpoint) -> Recording:
         """It is ended inside the next step, by which time every rank is done with saving."""
         passes = next(iter(uninterrupted.recording.ranks.values())).all(Backward)
-        earlier = sum(one.step < checkpoint.step - STEPS_LOOKED_BACK for one in passes)
+        earlier = [sum(one.step < checkpoint.step - back for one in passes) for back in STEPS_LOOKED_BACK]
         run = self._run(
             f"stopped after step {checkpoint.step}",
             {**uninterrupted.settings, "steps": checkpoint.step},
-            look_after=[earlier, checkpoint.passes],
+            look_after=[*earlier, checkpoint.passes],
             awaits=[file.path for file in checkpoint.files if file.in_background],
         )
         if first_unlike_step(uninterrupted.recording, run.recording):
@@ -236,6 +242,8 @@ class Trial:
             )
         latest = {path: checkpoint for checkpoint in saved for path in checkpoint.paths}
         read_back = [latest[read.path] for read in reads if read.path in latest]
+        if not reads:  # native code may have read it
+            read_back = [one for one in latest.values() if _starts_from(one, stopped, resumed.recording)]
         if not read_back or _started_afresh(stopped, resumed):
             raise CannotTell(self._why_unread(saved[-1], resumed))
         return max(read_back, key=lambda one: (_starts_from(one, stopped, resumed.recording), one.step))

@@ -6,6 +6,10 @@ from typing import Any, NamedTuple
 
 from .events import Event, event
 
+# A zip file (torch.save, .npz), a pickle, NumPy's own, HDF5, safetensors, and gzip.
+TENSOR_FORMATS = re.compile(rb'PK\x03\x04|\x80[\x02-\x05]|\x93NUMPY|\x89HDF|.{4}\0{4}\{"|\x1f\x8b', re.DOTALL)
+HEADER_BYTES = 16
+
 
 @event("saved")
 class Saved(Event):
@@ -56,3 +60,8 @@ class Held(Event):
 def family_of(path: str) -> str:
     """The same for the files of successive checkpoints: `out/step-500.pt` gives `out/step-#.pt`."""
     return re.sub(r"\d+(\.\d+)?", "#", path)
+
+
+def holds_tensors(header: bytes) -> bool:
+    """Whether a file that begins so is in a format that tensors are kept in."""
+    return bool(TENSOR_FORMATS.match(header))

@@ -41,7 +41,7 @@ def check_html(
     summary: str,
     findings: list[Finding],
     repeats: list[Recording],
-    files: list[str],
+    asides: list[str],
     compared: Mapping[questions.Question, Any],
 ) -> str:
     differ = any(question_of(finding) is questions.REPEAT for finding in findings)
@@ -49,5 +49,5 @@ def check_html(
     if differ:
         figures.append(curves.of_repeats(repeats))
     first, *more = figures or [curves.by_rank(repeats[0])]
-    detail = "; ".join([text.placement_of(repeats[0]), *files])
+    detail = "; ".join([text.placement_of(repeats[0]), *asides])
     return markup.render("result", findings, verdict, summary, detail, first, more)

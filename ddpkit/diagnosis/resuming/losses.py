@@ -117,15 +117,20 @@ def _buffers(rank: Rank, runs: Resumption, others: list[Loss]) -> list[Loss]:
 
 
 def _moving_models(rank: Rank) -> list[Loss]:
-    """An average of the weights follows the training. A frozen teacher or a copy of the best does not."""
-    if rank.number or rank.held_before is None:
+    """An average of the weights follows every step. A frozen teacher or a copy of the best does not."""
+    if rank.number or rank.held_before is None or not rank.held_earlier:
         return []
-    moving = [change.before for change in changes(rank.held_before, rank.held_earlier, "other weights")]
+    moving = {
+        change.before.owner
+        for change in changes(rank.held_earlier[-1], rank.held_earlier[0], "other weights")
+    }
+    moved = [change.before for change in changes(rank.held_before, rank.held_earlier[0], "other weights")]
     trained = [list(part.values.values()) for part in rank.held_before.parts if part.kind == "weights"]
     return [
         Loss(OTHER_MODEL, f"the {change.before.owner} that follows the training has other weights")
         for change in _lost(rank, "other weights")
-        if change.before in moving and list(change.before.values.values()) not in trained
+        if change.before.owner in moving and change.before in moved
+        if list(change.before.values.values()) not in trained
     ]
 
 

@@ -5,6 +5,7 @@ stopped         1 2 3 4 [save] 5…          ended inside step 5, having written
 resumed                 [load] 1 2 3 4     its step 1 should be step 5
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -115,9 +116,20 @@ class Rank:
         first = held.passes if held else 0
         return list(zip(self.ever_fed[self.checkpoint.passes :], fed_to(self.resumed)[first:]))
 
+    def steps_on_other_samples(self) -> Iterator[int]:
+        """By each step's last pass, since a script may warm up with passes of its own as it starts."""
+        our_last = {fed.step: fed for fed in self.ever_fed}
+        their_last = {fed.step: fed for fed in fed_to(self.resumed)}
+        for pair in self.pairs:
+            ours, theirs = our_last.get(pair.number), their_last.get(pair.theirs.step + 1)
+            # A loader may run ahead of the model, so its indices alone prove nothing.
+            if ours and theirs and ours.indices != theirs.indices and ours.inputs != theirs.inputs:
+                yield pair.number
+
     @property
-    def held_earlier(self) -> Held | None:
-        return next((held for held in self.stopped.all(Held) if held.passes < self.checkpoint.passes), None)
+    def held_earlier(self) -> list[Held]:
+        """In some of the last steps before the checkpoint."""
+        return [held for held in self.stopped.all(Held) if held.passes < self.checkpoint.passes]
 
     @property
     def held_before(self) -> Held | None:
@@ -153,8 +165,7 @@ class Resumption:
     def parts_at(self) -> int | None:
         """The first step after which some rank has other weights or data, or that only one run takes."""
         steps = [pair.number for rank in self.ranks for pair in rank.pairs if pair.differs]
-        for rank in self.ranks:  # a loader may run ahead, so its indices alone prove nothing
-            steps += [a.step for a, b in rank.fed if a.indices != b.indices and a.inputs != b.inputs]
+        steps += [step for rank in self.ranks for step in rank.steps_on_other_samples()]
         if any(rank.surplus_steps for rank in self.ranks):
             steps.append(self.checkpoint.step + self.steps_compared + 1)
         return min(steps, default=None)

@@ -15,7 +15,7 @@ from ...records.errors import BadInput
 from ...records.files import FileChanges
 from ...records.recording import Recording
 from ..job import Job
-from . import leftovers, vaults
+from . import leftovers, unseen, vaults
 from .keeping import Keeper, Unsafe
 from .listening import Listener
 from .originals import Originals
@@ -46,6 +46,7 @@ class Guard:
         self._last_beat = self._last_look = time.monotonic()
         self._last_run_was_plain = False
         self._first_step: float | None = None
+        self._writes: list[unseen.Write] = []  # of the latest run
         self._listener = Listener(self._allows, self._show_life)
 
     @property
@@ -88,11 +89,16 @@ class Guard:
             guarded_by="kernel" if seccomp.is_available() else "python",
         )
         env = {**offline_switches({**os.environ, **job.env}), **job.env}
+        self._writes = []
         recording = start(dataclasses.replace(job, settings=settings, env=env))
         if self.alarm.is_set():
             raise BadInput(
                 f"the check stopped before harming a file: {self._why_refused}; mend that, {IN_PLACE}"
             )
+        if job.settings.resume:
+            is_library_cache = leftovers.library_caches(Path(job.settings.started_in))
+            writes = [write for write in self._writes if not is_library_cache(write.path)]
+            unseen.add_saves(recording, writes, job.settings.started_in)
         return recording
 
     def _allows(self, action: seccomp.Action, paths: list[str]) -> bool:
@@ -102,6 +108,8 @@ class Guard:
         except Unsafe as why:
             self._why_refused = self._why_refused or str(why)
             self.alarm.set()
+        if action in ("write", "move"):
+            self._writes.append(unseen.Write(time.time(), os.path.realpath(paths[-1])))
         return not self.alarm.is_set()
 
     def _show_life(self) -> None:

@@ -5,7 +5,6 @@ they are wrapped. A file is looked at only after the next step, when it is whole
 """
 
 import os
-import re
 import sys
 import threading
 import time
@@ -19,16 +18,13 @@ import torch
 import wrapt
 
 from ...records.calls import Site
-from ...records.resuming_events import family_of
+from ...records.resuming_events import HEADER_BYTES, family_of, holds_tensors
 from .. import lifecycle, schedule, sites, steps
 from ..journal import journal
 from ..patching import Observation, observe
 from ..settings import settings
 from . import holdings
 
-# A zip file (torch.save, .npz), a pickle, NumPy's own, HDF5, safetensors, and gzip.
-TENSOR_FORMATS = re.compile(rb'PK\x03\x04|\x80[\x02-\x05]|\x93NUMPY|\x89HDF|.{4}\0{4}\{"|\x1f\x8b', re.DOTALL)
-HEADER_BYTES = 16
 QUIET_SECONDS = 0.5  # for which a file must stay as it is, before another thread counts as done with it
 MOST_WAITS = 60
 
@@ -44,7 +40,7 @@ class Moment:
     in_background: bool = False
 
 
-_unreported: dict[str, Moment] = {}  # by path
+_unreported: dict[str, list[Moment]] = {}  # by path
 _state_taken: Moment | None = None
 _thread = threading.local()
 
@@ -55,8 +51,8 @@ def install() -> None:
     for module in (torch, torch.serialization):
         observe(module, "save", _on_torch_save)
     wrapt.register_post_import_hook(_watch_safetensors, "safetensors")
-    steps.after_step.append(_report)
-    lifecycle.last_words.extend([_wait_for_threads, _report])
+    steps.after_step.append(_report_after_step)
+    lifecycle.last_words.append(_report_at_end)
 
 
 def _now() -> Moment:
@@ -122,7 +118,7 @@ def _note_write(path: Any) -> None:
         moment = replace(_state_taken, in_background=True)
     elif _state_taken and _state_taken.passes == moment.passes:
         moment = replace(moment, follows_state_dict=True)
-    _unreported[_real(path)] = moment
+    _unreported.setdefault(_real(path), []).append(moment)
     holdings.forget_buffers()
 
 
@@ -133,7 +129,7 @@ def _note_move(source: Any, destination: Any) -> None:
         folder, name = os.path.split(os.fsdecode(destination).rstrip(os.sep))
         moved = str(Path(_real(folder), name, file.relative_to(_real(source))))
         if str(file) in _unreported:
-            _unreported[moved] = _unreported.pop(str(file))
+            _unreported.setdefault(moved, []).extend(_unreported.pop(str(file)))
         else:  # another rank wrote it, or native code did
             _note_write(moved)
 
@@ -157,15 +153,26 @@ def _note_read(given: Any) -> None:
         holdings.look_at_next_pass()
 
 
-def _report() -> None:
-    for path, moment in list(_unreported.items()):
-        header = _header_of(path)
-        if header == b"" and moment.in_background:  # the thread has yet to begin
-            continue
-        _unreported.pop(path, None)
-        if header:
-            fields = {**asdict(moment), "site": moment.site, "is_binary": bool(TENSOR_FORMATS.match(header))}
-            journal.write("saved", path=sites.shown_name(path), **fields)
+def _report_after_step() -> None:
+    """A thread may not be done with its files until the end."""
+    for path, moments in list(_unreported.items()):
+        if not any(moment.in_background for moment in moments):
+            _report(path)
+
+
+def _report_at_end() -> None:
+    _wait_for_threads()
+    for path in list(_unreported):
+        _report(path)
+
+
+def _report(path: str) -> None:
+    moments, header = _unreported.pop(path, []), _header_of(path)
+    if not header:
+        return
+    for moment in dict.fromkeys(moments):
+        fields = {**asdict(moment), "site": moment.site, "is_binary": holds_tensors(header)}
+        journal.write("saved", path=sites.shown_name(path), **fields)
 
 
 def _header_of(path: str) -> bytes | None:
