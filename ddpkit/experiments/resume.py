@@ -25,7 +25,7 @@ from ..diagnosis.single_run import Diagnosis
 from ..records import questions
 from ..records.events import Backward, Model, Step
 from ..records.finding import count, errors_in
-from ..records.kinds import NOT_CHECKED, REPLICA_DRIFT
+from ..records.kinds import FILE_RACE, NOT_CHECKED, REPLICA_DRIFT
 from ..records.outcomes import Failed, Outcome, Passed, Skipped
 from ..records.recording import Recording
 from ..records.resuming_events import ReadBack, family_of
@@ -36,6 +36,7 @@ SPARE_STEPS = 4  # for a restart: to show that it goes on too long, and for step
 STEPS_LOOKED_BACK = (3, 1)  # to tell which models follow the training; a GAN takes two steps a round
 STEPS_PAST_A_LAST_SAVE = 20
 LONGEST_ERROR = 200  # characters
+DOES_NOT_REPEAT = "the job does not repeat even without a restart; mend that first"
 
 
 class CannotTell(Exception):
@@ -92,9 +93,11 @@ def _require_a_steady_job(laboratory: Laboratory) -> None:
     for other in others:
         difference = first_difference(first, other)
         if difference and difference.stage in TRAINING_STAGES:
-            raise CannotTell("the job does not repeat even without a restart; mend that first")
+            raise CannotTell(DOES_NOT_REPEAT)
     if any(map(REPLICA_DRIFT.includes, errors_in(laboratory.findings))):
         raise CannotTell("the replicas differ, so one checkpoint cannot hold them; mend that first")
+    if any(map(FILE_RACE.includes, errors_in(laboratory.findings))):
+        raise CannotTell("the ranks race for a file, so a checkpoint may not be whole; mend that first")
     if len(first.rounds) > 1:
         raise CannotTell("the script starts its ranks more than once; check one training at a time")
     if any(map(uses_join, first.ranks.values())):
@@ -166,7 +169,7 @@ class Trial:
     def _require_that_it_repeats(self, uninterrupted: Uninterrupted) -> None:
         again = self._uninterrupted("to see that the job repeats", **uninterrupted.settings)
         if first_unlike_step(uninterrupted.recording, again.recording):
-            raise CannotTell("the job does not repeat even without a restart; mend that first")
+            raise CannotTell(DOES_NOT_REPEAT)
 
     def _choose(self, uninterrupted: Uninterrupted) -> Checkpoint:
         checkpoint = choose(uninterrupted.checkpoints(), _paths_in(self.laboratory.options.resume_args))
@@ -212,7 +215,7 @@ class Trial:
             awaits=[file.path for file in checkpoint.files if file.in_background],
         )
         if first_unlike_step(uninterrupted.recording, run.recording):
-            raise CannotTell("the job does not repeat even without a restart; mend that first")
+            raise CannotTell(DOES_NOT_REPEAT)
         has_saved = any(one.step == checkpoint.step for one in checkpoints_of(run.recording))
         if run.recording.info.outcome != "step-limit" or not has_saved:
             raise CannotTell(

@@ -4,14 +4,13 @@ Python's audit events tell of each `open` and `rename`. torch.save and safetenso
 they are wrapped. A file is looked at only after the next step, when it is whole and has its last name.
 """
 
+import ctypes
 import os
-import sys
+import stat
 import threading
 import time
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,7 +18,7 @@ import wrapt
 
 from ...records.calls import Site
 from ...records.resuming_events import HEADER_BYTES, family_of, holds_tensors
-from .. import lifecycle, schedule, sites, steps
+from .. import audits, lifecycle, schedule, sites, steps
 from ..journal import journal
 from ..patching import Observation, observe
 from ..settings import settings
@@ -42,11 +41,12 @@ class Moment:
 
 _unreported: dict[str, list[Moment]] = {}  # by path
 _state_taken: Moment | None = None
-_thread = threading.local()
+_libc = ctypes.CDLL(None)
 
 
 def install() -> None:
-    sys.addaudithook(_on_audit)
+    audits.listen("open", _on_open)
+    audits.listen("os.rename", _on_rename)
     observe(torch.nn.Module, "state_dict", _on_state_dict)
     for module in (torch, torch.serialization):
         observe(module, "save", _on_torch_save)
@@ -88,20 +88,11 @@ def _safe_open(original: Any, instance: None, args: Any, kwargs: Any) -> Any:
     return original(*args, **kwargs)
 
 
-def _on_audit(event: str, details: tuple[Any, ...]) -> None:
-    if event not in ("open", "os.rename") or getattr(_thread, "is_busy", False) or journal.muted:
-        return
-    _thread.is_busy = True  # looking up a line of source opens a file too
-    try:
-        with suppress(OSError, TypeError, ValueError):  # a descriptor, or a path that the call will refuse
-            if event == "os.rename":
-                _note_move(*details[:2])
-            elif not details[2] & (os.O_WRONLY | os.O_RDWR):
-                _note_read(details[0])
-            elif not details[2] & os.O_APPEND:  # that is a log
-                _note_write(details[0])
-    finally:
-        _thread.is_busy = False
+def _on_open(path: Any, mode: Any, flags: int) -> None:
+    if not flags & (os.O_WRONLY | os.O_RDWR):
+        _note_read(path)
+    elif not flags & os.O_APPEND:  # that is a log
+        _note_write(path)
 
 
 def _real(path: Any) -> str:
@@ -122,23 +113,18 @@ def _note_write(path: Any) -> None:
     holdings.forget_buffers()
 
 
-def _note_move(source: Any, destination: Any) -> None:
-    if os.path.islink(source):  # a pointer to the latest checkpoint, and no checkpoint itself
+def _on_rename(given: Any, destination: Any, *folders: int) -> None:
+    if os.path.islink(given):  # a pointer to the latest checkpoint, and no checkpoint itself
         return
-    for file in _files_at(Path(_real(source))):
-        folder, name = os.path.split(os.fsdecode(destination).rstrip(os.sep))
-        moved = str(Path(_real(folder), name, file.relative_to(_real(source))))
-        if str(file) in _unreported:
-            _unreported.setdefault(moved, []).extend(_unreported.pop(str(file)))
+    source = _real(given)
+    folder, name = os.path.split(os.fsdecode(destination).rstrip(os.sep))
+    inside = [os.path.join(top, file) for top, _, files in os.walk(source) for file in files]
+    for path in inside or [source]:
+        moved = os.path.join(_real(folder), name) + path.removeprefix(source)
+        if path in _unreported:
+            _unreported.setdefault(moved, []).extend(_unreported.pop(path))
         else:  # another rank wrote it, or native code did
             _note_write(moved)
-
-
-def _files_at(path: Path) -> Iterator[Path]:
-    if path.is_dir():
-        yield from filter(Path.is_file, path.rglob("*"))
-    else:
-        yield path
 
 
 def _note_read(given: Any) -> None:
@@ -175,18 +161,18 @@ def _report(path: str) -> None:
         journal.write("saved", path=sites.shown_name(path), **fields)
 
 
-def _header_of(path: str) -> bytes | None:
-    """None where there is no such file any more, or where reading could take something from the job."""
-    _thread.is_busy = True
+def _header_of(path: str) -> bytes:
+    """Read through libc, so that no probe takes it for the job's own doing. A pipe is left alone."""
     try:
-        if not os.path.isfile(path) or path.startswith(("/proc/", "/sys/")):
-            return None
-        with open(path, "rb") as file:
-            return file.read(HEADER_BYTES)
+        if path.startswith(("/proc/", "/sys/")) or not stat.S_ISREG(os.stat(path).st_mode):
+            return b""
+        descriptor = _libc.open(os.fsencode(path), os.O_RDONLY)
+        try:
+            return os.read(descriptor, HEADER_BYTES)
+        finally:
+            os.close(descriptor)
     except OSError:
-        return None
-    finally:
-        _thread.is_busy = False
+        return b""
 
 
 def _wait_for_threads() -> None:
