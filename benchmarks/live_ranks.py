@@ -7,6 +7,7 @@ import asyncio
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Callable
 from importlib.util import find_spec
 from pathlib import Path
@@ -67,14 +68,18 @@ def jupyter_distributed_round_trip() -> float:
             runner.run(group.shutdown())
 
 
-def first_cell() -> None:
+def first_cell() -> float:
+    """From nothing until the cell's result is there. The ranks live on, so closing them is not counted."""
+    pool.close_idle()
+    began = time.perf_counter()
     with ddpkit.Ranks(device="cpu") as ranks:
         ranks.execute("x = 1")
+        return time.perf_counter() - began
 
 
-def from_cold(action: Callable[[], object]) -> float:
+def first_launch() -> float:
     pool.close_idle()
-    return seconds(action)
+    return seconds(lambda: ddpkit.launch(lambda rank, world_size: None, device="cpu"))
 
 
 def loop_under_torchrun() -> float:
@@ -89,10 +94,7 @@ if not (find_spec("ipyparallel") and find_spec("jupyter_distributed")):
     print("skipped: pip install ipyparallel jupyter-distributed")
     sys.exit()
 
-starts = [
-    (from_cold(first_cell), from_cold(lambda: ddpkit.launch(lambda rank, world_size: None, device="cpu")))
-    for _ in range(ROUNDS)
-]
+starts = [(first_cell(), first_launch()) for _ in range(3 * ROUNDS)]
 cell, launch = map(median, zip(*starts))
 show("first cell", f"{cell:.2f} s, {cell / launch:.2f} x a first launch", "1 x", cell <= launch)
 

@@ -82,6 +82,18 @@ CLAIMS = {
         r"Done right: 0 repeated, 0 missed>\n(?!error)",
         r"two runs are identical: \[True, True, True\]",
     ],
+    "06a": [
+        "Expected to have finished reduction",
+        r"did not receive grad for rank \d: 2 3",
+        r"2  parity.weight  NO GRADIENT\n3  parity.bias +NO GRADIENT\n4  digit.weight +ready",
+        "train: .* finished$",
+        r"error\[non-finite\]: NaN begins at step 4 on rank [1-7], in the forward pass: div",
+        r"rank 0's loss is first NaN at step 5\n(.*step 5\n)*.*step 4",
+        r"readers_come_late: .*finished(; 1 error|\nerror\[file-race\])",
+        "the job failed",
+        "hand_over: .* finished$",
+        "A and B differ",
+    ],
     "07": ["`a.py` does not finish", *(f"`{name}.py` finishes, but" for name in "bcd")],
 }
 

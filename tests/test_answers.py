@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, DistributedSampler, Subset
 
 import ddpkit
 from ddpkit.course import grade
-from ddpkit.course.checks.capstone import require_purpose
+from ddpkit.course.checks.capstone import require_purpose, require_true_mean
 from ddpkit.course.checks.judging import NotYet
 
 
@@ -250,3 +250,14 @@ def test_a_script_is_not_mended_by_deleting_its_purpose(keeps, options, is_kept)
     run = ddpkit.launch(capstone_step, kwargs=options, device="cpu")
     with contextlib.nullcontext() if is_kept else pytest.raises(NotYet, match="no longer"):
         require_purpose(run, keeps)
+
+
+@pytest.mark.fast
+@pytest.mark.parametrize(
+    ("printed", "is_true"),
+    [("loss 0.300", True), ("Loss: 0.4500", True), ("loss 0.100", False), ("loss 0.600", False), ("", False)],
+)
+def test_the_printed_loss_must_be_the_ranks_mean(printed, is_true):
+    losses = [[2.0, 1.0, 0.5, 0.2], [2.0, 1.0, 0.7, 0.4]]
+    with contextlib.nullcontext() if is_true else pytest.raises(NotYet, match="not the mean"):
+        require_true_mean(f"epoch 0: loss 1.000\n{printed}", losses, epochs=2)

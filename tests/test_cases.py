@@ -35,7 +35,10 @@ def test_the_fault_is_named(script, tmp_path, monkeypatch):
         named = errors
     pointed = [{at.line for at in finding.locations if at.file == "train.py"} for finding in named]
     assert any(lines & set(case["lines"]) and len(lines) <= 6 for lines in pointed), pointed
-    assert all(finding.help for finding in named)
+    if case["kind"] == "shared-noise":  # its fix is in the headline, which keeps it short
+        assert [len(str(finding).splitlines()) for finding in named] == [2]
+    else:
+        assert all(finding.help for finding in named)
     assert (named[0].basis == "confirmed") == (case["kind"] in PROVABLE)
 
 

@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import ddpkit
 from ddpkit.probes import datasets, fingerprint, sums
-from ddpkit.records.events import Batch, OpRuns, Step
+from ddpkit.records.events import Batch, Log, OpRuns, Step
 
 cloudpickle.register_pickle_by_value(gpu_cost)
 needs_triton = pytest.mark.skipif(find_spec("triton") is None, reason="Triton exists only on Linux")
@@ -197,3 +197,14 @@ def test_the_benchmarks_run_and_print(capsys):
         print()
         assert gpu_cost.bandwidth_ratio() > 0
         assert gpu_cost.gpt2_step_ratio() > 0
+
+
+def test_logging_a_device_tensor_does_not_wait_for_it():
+    def job(rank, world_size):
+        use_a_slow_device(0.3)
+        ddpkit.log(loss=torch.tensor(0.25), right=torch.tensor(3), name="first")
+
+    run = ddpkit.launch(job, device="cpu")
+    process = run._recording.ranks[0]
+    assert b'"values":{},"awaits"' in process.text
+    assert repr(process.last(Log).values) == "{'loss': 0.25, 'right': 3, 'name': 'first'}"

@@ -12,9 +12,9 @@ import pytest
 from lesson_claims import CLAIMS, assert_shown_in_order
 
 from ddpkit.course.executing import INCIDENTAL
-from ddpkit.notebook.files import lessons
+from ddpkit.notebook.files import lessons, number_of
 
-LESSONS = {path.name[:2]: path for path in lessons()}
+LESSONS = {number_of(path): path for path in lessons()}
 CORES_FOR_A_LESSON = 2
 OF_THE_PANEL = ("A and B differ", "A failed and B finished", "help: every rank must call broadcast")
 # What a GPU shows in place of a claim.

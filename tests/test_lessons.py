@@ -13,7 +13,7 @@ from ddpkit.course.choosing import chosen_lessons
 from ddpkit.course.executing import LessonFailed
 from ddpkit.course.questions import all_questions
 from ddpkit.course.refresh import absolute_paths
-from ddpkit.notebook.files import NOTEBOOKS, lessons
+from ddpkit.notebook.files import NOTEBOOKS, lessons, number_of
 
 CAPSTONE_FAULTS = ["collective-mismatch", "replica-drift", "stale-shuffle", "hash-order"]
 # Runs of one lesson are neighbours, so that the second finds the nurseries of the first.
@@ -84,7 +84,7 @@ def test_the_committed_outputs_are_clean_and_bear_out_the_prose(lesson):
     nbformat.validate(notebook)
     counts = [cell.execution_count for cell in notebook.cells if cell.cell_type == "code"]
     assert counts == list(range(1, len(counts) + 1)), "run python -m ddpkit.course.refresh"
-    assert_it_teaches(notebook, CLAIMS[lesson.name[:2]])
+    assert_it_teaches(notebook, CLAIMS[number_of(lesson)])
     assert set(notebook.metadata) == {"kernelspec", "language_info"}
     assert all(set(cell.metadata) <= {"tags", "jupyter"} for cell in notebook.cells)
     assert "jupyter.widget" not in json.dumps(notebook)
@@ -111,7 +111,7 @@ def test_the_committed_report_shows_its_example():
 
 
 def test_the_course_uses_every_question_and_check():
-    assert [lesson.name[:2] for lesson in lessons()] == list(CLAIMS)
+    assert [number_of(lesson) for lesson in lessons()] == list(CLAIMS)
     source = "\n".join(cell.source for lesson in lessons() for cell in nbformat.read(lesson, 4).cells)
     assert sorted(re.findall(r'predict\("(.+?)"', source)) == sorted(all_questions())
     assert set(re.findall(r'grade\("(.+?)"', source)) == set(CHECKS)

@@ -208,7 +208,7 @@ def test_lone_transfers_between_two_ranks_run_in_order_and_a_batch_starts_togeth
     assert f"ranks 0, 1 wait in {first}" in fatal(exchange(ops[:1], batched=True)).headline
 
 
-@pytest.mark.parametrize(("size", "hangs"), [(4, False), (2**26, True)])
+@pytest.mark.parametrize(("size", "hangs"), [(4, False), (2**26, False), (2**27, True)])
 def test_between_connected_ranks_only_a_send_too_big_to_buffer_blocks(size, hangs):
     greeting = [[transfer("send", 1), transfer("recv", 1)], [transfer("recv", 0), transfer("send", 0)]]
     both_send = [[transfer(op, 1 - rank, 9, size) for op in ("send", "recv")] for rank in (0, 1)]

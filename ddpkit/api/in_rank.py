@@ -5,13 +5,14 @@ import numbers
 import os
 import random
 from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 
-from ..probes import sites
-from ..probes.fingerprint import unobserved
+from ..probes import deferred, sites
+from ..probes.fingerprint import Round
 from ..probes.journal import journal
 from ..probes.patching import uncompiled
 from ..probes.settings import settings
@@ -38,23 +39,44 @@ def log(*, step: int | None = None, **values: Any) -> None:
         raise BadInput("log() cannot take a value named 'rank': the metrics already have that column")
     if not isinstance(step, numbers.Integral | None):
         raise BadInput(f"log() needs a whole number as step, not {step!r}")
-    plain = {name: _plain(name, value) for name, value in values.items()}
+    for name, value in values.items():
+        _refuse_unless_plain(name, value)
+    if journal.muted:
+        return
+    with Round() as taken:
+        plain = {name: _plain(taken, value) for name, value in values.items()}
     _times_logged.update(plain.keys())
     row = max((_times_logged[name] for name in plain), default=0) if step is None else int(step)
     dtypes = {name: str(getattr(value, "dtype", "")).removeprefix("torch.") for name, value in values.items()}
     narrow = {name: dtype for name, dtype in dtypes.items() if dtype in ("float32", "float16", "bfloat16")}
-    journal.write("log", row=row, values=plain, dtypes=narrow, site=sites.here())
+
+    def describe() -> dict[str, Any]:
+        return {"values": {name: value() for name, value in plain.items()}}
+
+    deferred.write("log", [taken], describe, row=row, dtypes=narrow, site=sites.here())
 
 
-def _plain(name: str, value: Any) -> Any:
+def _refuse_unless_plain(name: str, value: Any) -> None:
     if isinstance(value, torch.Tensor | np.ndarray | np.generic):
         if math.prod(value.shape) != 1:
             raise BadInput(f"log() takes single numbers, but {name} has shape {list(value.shape)}")
-        with unobserved():
+        if isinstance(value, torch.Tensor):
+            value = 0j if value.is_complex() else 0
+        else:
             value = value.item()
     if not isinstance(value, int | float | str | None):
         raise BadInput(f"log() takes numbers and text, but {name} is a {type(value).__name__}")
-    return value
+
+
+def _plain(taken: Round, value: Any) -> Callable[[], Any]:
+    """A GPU tensor's number arrives later, so that logging does not wait for the GPU."""
+    if not isinstance(value, torch.Tensor):
+        return taken.number(value.item() if isinstance(value, np.ndarray | np.generic) else value)
+    number = taken.number(value)
+    if value.is_floating_point():
+        return number
+    whole = bool if value.dtype is torch.bool else int
+    return lambda: whole(number())
 
 
 def seed_everything(seed: int, deterministic: bool = True) -> None:

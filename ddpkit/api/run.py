@@ -1,6 +1,9 @@
 """A job that has run, as the user holds it."""
 
+import gc
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -138,6 +141,19 @@ def load(folder: str | os.PathLike[str]) -> Run:
     return Run(recording, _diagnose(recording, folder).findings if findings is None else findings)
 
 
+@contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """A large record is millions of live objects, and searching them again and again doubles the time."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
+@_without_garbage_collection()
 def open_run(folder: Path) -> Diagnosis:
     """Diagnosed anew for its checklist; but a saved run keeps the findings that it was saved with."""
     recording, findings = store.load(folder)

@@ -1,7 +1,6 @@
 """`ddpkit diagnose`: the findings of runs that were recorded or saved earlier."""
 
 import argparse
-import gc
 from pathlib import Path
 
 from ..api.run import open_run
@@ -28,12 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(given: argparse.Namespace) -> int:
     check_writable(given.json)
-    gc.disable()  # a large record is millions of live objects, and searching them would double the time
-    try:
-        report = diagnose_folders(given.folder, given.other)
-    finally:
-        gc.enable()
-    return publish(report, given.json)
+    return publish(diagnose_folders(given.folder, given.other), given.json)
 
 
 def diagnose_folders(folder: Path, other: Path | None) -> Report:

@@ -150,8 +150,7 @@ class Supervisor:
 
     def poll(self) -> bool:
         """Hear of exits first: by then the journal holds all that the process wrote."""
-        for nursery in self.loan.nurseries:
-            self._hear(nursery)
+        self.hear_of_exits()
         if self.desk:
             self._serve_spawns(self.desk)
         self._notice_vanished()
@@ -203,7 +202,7 @@ class Supervisor:
         return children - so_far + (1 + children) * self.job.runs_to_come
 
     def hear_of_exits(self) -> None:
-        for nursery in set(self.nurseries):
+        for nursery in self.loan.nurseries:
             self._hear(nursery)
 
     def _hear(self, nursery: pool.Nursery) -> None:

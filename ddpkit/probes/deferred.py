@@ -23,6 +23,7 @@ BLANKS: dict[str, dict[str, Any]] = {  # the fields that an event must have, whe
     "step": {"grads": "", "after": "", "settings": []},
     "batch": {"hash": ""},
     "input": {"hash": ""},
+    "log": {"values": {}},
     "ops": {"rows": []},
 }
 

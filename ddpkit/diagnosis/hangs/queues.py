@@ -22,8 +22,8 @@ from ...records.calls import Call
 from ...records.events import Wait
 from .matching import Pairing, is_transfer, lane_of
 
-# A send can finish with no receiver yet, if it fits NCCL's buffers: 4 MiB for each of up to 32 channels.
-MOST_BYTES_BUFFERED = 32 * 4 * 2**20
+# A send can finish with no receiver yet, if it fits NCCL's buffers: 4 MiB for each of up to 64 channels.
+MOST_BYTES_BUFFERED = 64 * 4 * 2**20
 FROM_THE_ROOT = ("broadcast", "scatter")
 
 Task = Iterator[int]  # it yields each meeting that it has to wait for
