@@ -60,10 +60,9 @@ def _refuse_unless_plain(name: str, value: Any) -> None:
     if isinstance(value, torch.Tensor | np.ndarray | np.generic):
         if math.prod(value.shape) != 1:
             raise BadInput(f"log() takes single numbers, but {name} has shape {list(value.shape)}")
-        if isinstance(value, torch.Tensor):
-            value = 0j if value.is_complex() else 0
-        else:
-            value = value.item()
+        if isinstance(value, torch.Tensor) and not value.is_complex():
+            return
+        value = value.item()
     if not isinstance(value, int | float | str | None):
         raise BadInput(f"log() takes numbers and text, but {name} is a {type(value).__name__}")
 

@@ -135,12 +135,6 @@ class JobFailed(RuntimeError):
         return f"JobFailed: {self}".splitlines()
 
 
-def load(folder: str | os.PathLike[str]) -> Run:
-    """Open a saved run, or a folder that `ddpkit.record` wrote to. Nothing in it is executed."""
-    recording, findings = store.load(Path(folder))
-    return Run(recording, _diagnose(recording, folder).findings if findings is None else findings)
-
-
 @contextmanager
 def _without_garbage_collection() -> Iterator[None]:
     """A large record is millions of live objects, and searching them again and again doubles the time."""
@@ -151,6 +145,13 @@ def _without_garbage_collection() -> Iterator[None]:
     finally:
         if was_on:
             gc.enable()
+
+
+@_without_garbage_collection()
+def load(folder: str | os.PathLike[str]) -> Run:
+    """Open a saved run, or a folder that `ddpkit.record` wrote to. Nothing in it is executed."""
+    recording, findings = store.load(Path(folder))
+    return Run(recording, _diagnose(recording, folder).findings if findings is None else findings)
 
 
 @_without_garbage_collection()

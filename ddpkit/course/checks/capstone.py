@@ -65,7 +65,9 @@ def require_true_mean(printed: str, losses_by_rank: list[list[float]], epochs: i
     shown, decimals = [("nan", ""), *PRINTED_LOSS.findall(printed)][-1]
     if not any(abs(float(shown) - target) <= max(10 ** -len(decimals), 1e-5) for target in targets):
         rows = [("the last loss printed", shown, targets[0])]
-        raise NotYet("no fault is left, but the loss that it prints is not the mean of the ranks' losses", rows)
+        raise NotYet(
+            "no fault is left, but the loss that it prints is not the mean of the ranks' losses", rows
+        )
 
 
 def _own_lines(output: str) -> str:
@@ -75,7 +77,9 @@ def _own_lines(output: str) -> str:
 
 def script(attempt: Any, options: dict[str, Any]) -> Grade:
     keeps = options.pop("keeps", None)
-    asked: dict[str, Any] = {question: True for question in ("resume", "scale") if options.pop(question, False)}
+    asked: dict[str, Any] = {
+        question: True for question in ("resume", "scale") if options.pop(question, False)
+    }
     report = check(attempt, options, **asked)
     run = report.runs[0]
     printing.keep([_own_lines(output) for output in run.output])
