@@ -98,7 +98,7 @@ def test_a_wheel_works_away_from_the_checkout(tmp_path):
 
     assert python("-c", "import ddpkit; print(ddpkit.__file__)").startswith(str(installed))
     python("-m", "ddpkit", "init", "mine")
-    assert len(list(tmp_path.glob("mine/0*.ipynb"))) == 8
+    assert len(list(tmp_path.glob("mine/0*.ipynb"))) == len(list(ROOT.glob("notebooks/0*.ipynb")))
     assert (
         python("-m", "ddpkit", "check", "--nproc-per-node", "2", "mine/report_example.py").count("ok:") == 1
     )
