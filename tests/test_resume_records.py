@@ -7,6 +7,7 @@ from ddpkit.diagnosis.checklist import Check
 from ddpkit.diagnosis.resuming import differs
 from ddpkit.diagnosis.resuming.checkpoints import checkpoints_of, choose
 from ddpkit.diagnosis.resuming.resumption import Resumption
+from ddpkit.records.events import Batch, Forward
 from ddpkit.records.info import Info
 from ddpkit.records.outcomes import Failed, Passed, Skipped
 from ddpkit.records.recording import Recording
@@ -125,6 +126,15 @@ def test_a_difference_that_changes_nothing_passes(restart):
     assert differs.judge(resumption(**restart)) == Passed("4 steps after a restart from last.pt")
 
 
+def test_a_pass_whose_inputs_were_not_seen_is_not_taken_for_other_data():
+    runs = resumption(lost={"optimizer": {}}, weights="?")
+    for recording in (runs.uninterrupted, runs.resumed):
+        for process in recording.ranks.values():
+            process.all(Batch).clear()
+            process.all(Forward)[0].hash = ""
+    assert differs.judge(runs).findings[0].headline.endswith(": the optimizer's state did not come back")
+
+
 def test_a_schedule_that_has_not_told_yet_is_a_note():
     outcome = differs.judge(resumption(lost={"scheduler": {"last_epoch": 0}}))
     assert isinstance(outcome, Passed)
@@ -151,6 +161,7 @@ def test_the_figure_marks_where_the_runs_part():
         ({2: "out/2.pt", 4: "out/4.pt"}, [], 2),
         ({2: "out/2.pt", 4: "out/4.pt"}, ["out", "out/4.pt"], 4),
         ({1: "predictions.npy", 2: "last.pt", 3: "features.npy"}, [], 2),
+        ({2: "out/best.pt", 4: "out/last.pt"}, ["out"], 4),
         ({1: "log.txt"}, [], None),
     ],
 )
@@ -173,7 +184,6 @@ def test_a_reports_answers_are_those_of_the_worst_world_size():
         checklist(shuffle="failed", resume="failed"),
     ]
     given = answers.answers(checklists)
-    assert [answer.word for answer in given] == ["Yes", "Yes", "No", "No", "Not checked"]
-    assert "not checked with every number of ranks" in given[1].detail
+    assert [answer.word for answer in given] == ["Yes", "Not checked", "No", "No", "Not checked"]
     assert "--scale" in given[4].detail
     assert answers.unchecked(checklists) == {"why": ["gpu"]}

@@ -36,6 +36,7 @@ SPARE_STEPS = 4  # for a restart: to show that it goes on too long, and for step
 STEPS_LOOKED_BACK = (3, 1)  # to tell which models follow the training; a GAN takes two steps a round
 STEPS_PAST_A_LAST_SAVE = 20
 LONGEST_ERROR = 200  # characters
+FLAG_BEFORE_VALUE = r"^[^=/]*="
 DOES_NOT_REPEAT = "the job does not repeat even without a restart; mend that first"
 
 
@@ -277,8 +278,12 @@ class Trial:
 def _paths_in(resume_args: Any) -> list[str]:
     """Whatever could be a path among them, spelt as the journal spells it."""
     words = resume_args.values() if isinstance(resume_args, dict) else resume_args
-    paths = [os.path.realpath(re.sub(r"^[^=/]*=", "", str(word))) for word in words]
-    return [path.removeprefix(os.getcwd() + os.sep) for path in paths]
+    paths = []
+    for word in words:
+        folder, name = os.path.split(os.path.abspath(re.sub(FLAG_BEFORE_VALUE, "", str(word))))
+        path = os.path.join(os.path.realpath(folder), name)  # a link such as `latest` moves on with the job
+        paths.append(path.removeprefix(os.getcwd() + os.sep))
+    return paths
 
 
 def _only_the_users(reads: list[ReadBack]) -> list[str]:

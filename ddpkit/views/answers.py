@@ -51,10 +51,6 @@ def _rows_for(parts: list[Question], checklists: Sequence[Sequence[Check]]) -> l
 
 
 def _answer(asked: str, rows: list[Check]) -> Answer:
-    statuses = {row.status for row in rows}
-    if statuses == {"passed", "not checked"}:  # such as replicas, with world sizes 1 and 2
-        passed = next(row for row in rows if row.status == "passed")
-        return Answer(asked, "passed", f"{passed.detail}; not checked with every number of ranks")
     worst = min(rows, key=lambda row: list(WORDS).index(row.status))
     return Answer(asked, worst.status, worst.detail)
 

@@ -73,7 +73,7 @@ def body(verdict: str, sections: list[Section], source: dict[str, Any], command:
         for row in section.rows:
             checks.setdefault(row.check, [None] * len(sections))[column] = row
     headline = f"{Path(source['script']).name}: {HEADLINES[verdict]}"
-    checklists = [section.rows for section in sections]
+    checklists = _checklists_to_answer_from(sections)
     return markup.render(
         "body",
         verdict,
@@ -86,6 +86,18 @@ def body(verdict: str, sections: list[Section], source: dict[str, Any], command:
         unchecked=answers.unchecked(checklists),
         file="report.html",
     )
+
+
+def _checklists_to_answer_from(sections: list[Section]) -> list[list[Check]]:
+    """A lone rank has no replicas to compare, which casts no doubt on a check with more ranks."""
+    checklists = []
+    for section in sections:
+        is_a_lone_rank = section.repeats[0].world_size == 1 and section.verdict != "inconclusive"
+        if is_a_lone_rank and len(sections) > 1:
+            checklists.append([row for row in section.rows if row.status != "not checked"])
+        else:
+            checklists.append(section.rows)
+    return checklists
 
 
 def page(title: str, rendered_body: str) -> str:

@@ -75,14 +75,15 @@ def _updates_by_hand(recording: Recording) -> bool:
 
 
 def choose(checkpoints: list[Checkpoint], named: Sequence[str]) -> Checkpoint | None:
-    """`named` holds the paths that the restart may be told to load. The first to write one of them wins."""
-    for path in sorted(named, key=len, reverse=True):
-        for checkpoint in checkpoints:
-            if any(f"{written}/".startswith(f"{path}/") for written in checkpoint.paths):
-                return checkpoint
-    unwritten = {family_of(path) for checkpoint in checkpoints for path in checkpoint.paths}
+    """`named` holds the paths that the restart may be told to load. If one is written, only it counts."""
+    wanted = {path for checkpoint in checkpoints for path in checkpoint.paths}
+    for name in sorted(named, key=len, reverse=True):
+        if under_it := {path for path in wanted if f"{path}/".startswith(f"{name}/")}:
+            wanted = under_it
+            break
+    unwritten = set(map(family_of, wanted))
     for checkpoint in checkpoints:
-        unwritten -= set(map(family_of, checkpoint.paths))
+        unwritten -= set(map(family_of, wanted.intersection(checkpoint.paths)))
         if not unwritten:
             return checkpoint
     return None

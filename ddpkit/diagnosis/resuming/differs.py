@@ -19,7 +19,7 @@ MOST_NOTES_EACH = 3
 def judge(runs: Resumption) -> Outcome:
     losses = {rank.number: losses_on(rank, runs) for rank in runs.ranks}
     if runs.parts_at and not any(losses.values()):
-        losses = {rank.number: last_suspects(rank) for rank in runs.ranks}
+        losses = {rank.number: last_suspects(rank, runs) for rank in runs.ranks}
     if any(losses.values()):
         return Failed([_naming(runs, losses)])
     if runs.parts_at is None:

@@ -13,7 +13,7 @@ from ...records.finding import count, listed
 from ...records.resuming_events import GeneratorStates, Held, Part
 from ..repeats.differences import changed_parameters
 from .checkpoints import epoch_starts
-from .resumption import Fed, Rank, Resumption, idle_steps
+from .resumption import Rank, Resumption, idle_steps
 
 
 class Thing(NamedTuple):
@@ -80,17 +80,22 @@ def losses_on(rank: Rank, runs: Resumption) -> list[Loss]:
     if runs.parts_at is None:
         return [*_buffers(rank, runs, []), *_moving_models(rank)]
     losses = [*_weights(rank), *_optimizer(rank), *_schedule(rank, runs), *_scaler(rank), *_place(rank, runs)]
-    losses += _generators(rank, losses)
+    losses += _generators(rank, runs, losses)
     return [*losses, *_buffers(rank, runs, losses), *_moving_models(rank)]
 
 
-def last_suspects(rank: Rank) -> list[Loss]:
+def last_suspects(rank: Rank, runs: Resumption) -> list[Loss]:
     """What differs after many a healthy restart, and so is named only when nothing else is."""
     kinds = {"buffers": BUFFERS, "other buffers": BUFFERS, "other weights": OTHER_MODEL}
     losses = [_differing(thing, change) for kind, thing in kinds.items() for change in _lost(rank, kind)]
-    if rank.fed and rank.fed[0][0].inputs != rank.fed[0][1].inputs:
-        losses.append(Loss(PLACE, f"the model gets other inputs at step {rank.fed[0][0].step}"))
+    if _inputs_part_first(rank, runs):
+        losses.append(Loss(PLACE, f"the model gets other inputs at step {runs.parts_at}"))
     return losses
+
+
+def _inputs_part_first(rank: Rank, runs: Resumption) -> bool:
+    """Later inputs prove nothing, since a model may be fed by another."""
+    return any(ours.inputs != theirs.inputs for ours, theirs in rank.fed if ours.step == runs.parts_at)
 
 
 def _differing(thing: Thing, change: Change) -> Loss:
@@ -191,15 +196,10 @@ def unspent_counters(rank: Rank) -> list[Change]:
     return [*_lost(rank, "scheduler"), *_lost(rank, "scaler")]
 
 
-def _samples(fed: Fed) -> object:
-    """Which samples a pass had, as well as that can be told."""
-    return fed.indices or fed.batch or fed.inputs
-
-
 def _place(rank: Rank, runs: Resumption) -> list[Loss]:
     for ours, theirs in rank.fed:
-        if _samples(ours) != _samples(theirs):
-            steps = [fed.step for fed in rank.ever_fed if _samples(fed) == _samples(theirs)]
+        if ours.samples != theirs.samples:
+            steps = [fed.step for fed in rank.ever_fed if fed.samples == theirs.samples]
             if steps:
                 return [Loss(PLACE, _jump(ours.step, steps, epoch_starts(runs.uninterrupted)))]
             if ours.indices:
@@ -224,7 +224,7 @@ def _jump(step: int, had_it: list[int], starts: list[int]) -> str:
     return f"step {step} gets the batch of step {source}, so the run {verb} {distance}"
 
 
-def _generators(rank: Rank, others: list[Loss]) -> list[Loss]:
+def _generators(rank: Rank, runs: Resumption, others: list[Loss]) -> list[Loss]:
     """Most differ after any restart, if only because each epoch draws a seed. Few of them matter."""
     if not rank.pairs:
         return []
@@ -235,7 +235,7 @@ def _generators(rank: Rank, others: list[Loss]) -> list[Loss]:
     if inputs_differ or first.gradients_differ or not others:
         named = [name for name in unlike if _moves(rank, name, between_epochs=False)]
     augments = any(a.indices and a.indices == b.indices and a.batch != b.batch for a, b in rank.fed)
-    if augments or _shuffles_by_drawing(rank) or (inputs_differ and not others):
+    if augments or _shuffles_by_drawing(rank) or (_inputs_part_first(rank, runs) and not others):
         named = named or [name for name in unlike if _moves(rank, name, between_epochs=True)]
     if named:
         return [Loss(GENERATORS, f"{name} is in another state at step {first.number}") for name in named]
@@ -267,4 +267,4 @@ def _shuffles_by_drawing(rank: Rank) -> bool:
     """Whether the order of the samples differs, and comes from a generator."""
     loaders = rank.uninterrupted.all(Loader)
     draws = any(loader.shuffles and loader.sampler != SEEDED_BY_EPOCH for loader in loaders)
-    return draws and any(_samples(ours) != _samples(theirs) for ours, theirs in rank.fed)
+    return draws and any(ours.samples != theirs.samples for ours, theirs in rank.fed)

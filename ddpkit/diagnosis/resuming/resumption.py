@@ -27,6 +27,11 @@ class Fed(NamedTuple):
     batch: str  # its fingerprint; empty without a loader
     inputs: str  # a fingerprint of what the model was called with
 
+    @property
+    def samples(self) -> object:
+        """Which samples it had, as well as that can be told."""
+        return self.indices or self.batch or self.inputs
+
 
 class Pair(NamedTuple):
     """A step of the uninterrupted run, and the one that the resumed run took in its place."""
@@ -57,7 +62,8 @@ class Pair(NamedTuple):
 
 def fed_to(process: Process) -> list[Fed]:
     events: list[Event] = [*process.all(Backward), *process.all(Input)]
-    events += [event for event in (*process.all(Batch), *process.all(Forward)) if event.grad]
+    events += [batch for batch in process.all(Batch) if batch.grad]
+    events += [forward for forward in process.all(Forward) if forward.grad]
     passes, batch, inputs = [], Batch(loader=0, hash=""), ""
     for event in sorted(events, key=lambda event: event.order):
         if isinstance(event, Batch):
@@ -114,7 +120,9 @@ class Rank:
         """The passes that follow the checkpoint, in the uninterrupted run and in the resumed one."""
         held = self.held_after
         first = held.passes if held else 0
-        return list(zip(self.ever_fed[self.checkpoint.passes :], fed_to(self.resumed)[first:]))
+        pairs = zip(self.ever_fed[self.checkpoint.passes :], fed_to(self.resumed)[first:])
+        # With neither DDP nor a loader, the inputs of a run's first pass are not seen.
+        return [(ours, theirs) for ours, theirs in pairs if ours.samples and theirs.samples]
 
     def steps_on_other_samples(self) -> Iterator[int]:
         """By each step's last pass, since a script may warm up with passes of its own as it starts."""

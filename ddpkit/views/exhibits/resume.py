@@ -93,10 +93,8 @@ def _comparisons(runs: Resumption) -> list[tuple[str, int, bool]]:
     found = []
     for rank in runs.ranks:
         for ours, theirs in rank.fed:
-            if ours.inputs or ours.batch:
-                found.append(
-                    ("inputs", ours.step, (ours.inputs or ours.batch) != (theirs.inputs or theirs.batch))
-                )
+            is_unlike = (ours.inputs or ours.batch) != (theirs.inputs or theirs.batch)
+            found.append(("inputs", ours.step, is_unlike))
         for pair in rank.pairs:
             found.append((LEARNING_RATE, pair.number, "lr" in pair.unlike_settings()))
             found.append(("gradients", pair.number, pair.gradients_differ))
