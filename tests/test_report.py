@@ -40,7 +40,7 @@ if fault == "hang" and rank == 1:
 if fault == "crash" and rank == 0:
     raise ValueError("<script>alert(1)</script>")
 if fault == "sleep":
-    open("asleep", "w").close()
+    open(f"asleep-{rank}", "w").close()
     time.sleep(1000)
 dist.barrier()
 """
@@ -92,7 +92,7 @@ def test_an_interrupted_command_leaves_no_process_and_claims_no_verdict():
     Path("r.json").write_text(json.dumps({"verdict": "ok", "command": "ddpkit report", "world_sizes": []}))
     words = ["report", "-o", "r.html", "--nproc-per-node", "2", "--timeout", "200", "train.py", "sleep"]
     with subprocess.Popen([sys.executable, "-m", "ddpkit", *words]) as command:
-        while not Path("asleep").exists():
+        while not Path("asleep-0").exists():
             assert command.poll() is None
             time.sleep(0.1)
         started = psutil.Process(command.pid).children(recursive=True)
