@@ -258,7 +258,7 @@ class Trial:
             why = f" ({failures[0]})" if failures else ""
             return f"the restart ended before it read {checkpoint}{why}; look at --resume-args"
         if self.laboratory.options.resume_args:
-            return f"the restart never read {checkpoint} back; look at --resume-args"
+            return f"the restart never read {checkpoint} back; see that the script acts on --resume-args"
         return f"the restart never read {checkpoint} back; if it must be told to, give --resume-args"
 
     def _qualified(self, outcome: Outcome, uninterrupted: Uninterrupted) -> Outcome:
