@@ -64,6 +64,9 @@ def races_in(*stories):
         ("lock:a barrier write", "lock:a barrier write"),
         ("write:done! write", "see:done read"),
         ("mkdir:out!", "write:out/log"),
+        ("remove:out mkdir:out", "mkdir:out"),
+        ("remove:out", "write:out/log"),
+        ("write:part0! list:part* read:part0", "write:part1!"),
         ("write send1", "send2 recv0", "recv1 read"),
     ],
 )
@@ -87,6 +90,9 @@ def test_unordered_uses_race(stories):
         ("lock:a write", "lock:a write"),
         ("write write:done!", "see:done read"),
         ("mkdir:out!", "mkdir:out write:out/log"),
+        ("list:done* read", "write write:done1!"),
+        ("list:part* read:part1", "publish:part1!"),
+        ("miss write!", "miss"),
         ("write send1", "recv0 send2", "recv1 read"),
     ],
 )
@@ -114,6 +120,17 @@ def test_it_is_named_with_lucky_timing_and_when_the_reader_crashed(folder, slow_
     assert "rank 0 writes best.pt and rank 1 reads it" in finding.headline
     assert "torch.save" in sources(finding)
     assert any("FileNotFoundError" in note for note in finding.notes) == (slow_rank == 0)
+
+
+def test_a_rank_that_came_too_early_to_find_the_file_is_named(folder):
+    def job(rank, world_size):
+        if rank == 0:
+            time.sleep(0.3)
+            torch.save([1], "best.pt")
+        if os.path.exists("best.pt"):
+            torch.load("best.pt")
+
+    assert "best.pt" in only_error(outcome_of(job), "file-race").headline
 
 
 def test_a_launcher_does_not_end_the_writer_before_it_is_seen(script):

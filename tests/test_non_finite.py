@@ -63,6 +63,22 @@ def test_a_check_finds_the_op(fault, says, line):
     assert line in finding.locations[0].source
 
 
+def test_a_rank_that_only_receives_it_by_hand_is_not_blamed():
+    def job(rank, world_size):
+        torch.manual_seed(0)
+        model = net()
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        (model(batch() + rank).sum() / (1 - rank)).backward()
+        for parameter in model.parameters():
+            torch.distributed.all_reduce(parameter.grad)
+            parameter.grad /= world_size
+        optimizer.step()
+
+    finding = only_error(ddpkit.check(job, repeats=1), "non-finite")
+    assert finding.ranks == [1]
+    assert "(1 - rank)" in finding.locations[0].source
+
+
 def test_a_mask_and_a_parameter_that_starts_infinite_are_no_fault():
     def with_transitions():
         model = net()

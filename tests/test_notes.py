@@ -54,7 +54,10 @@ def draw(rank, world_size, way, seed_by_rank=False):
     ddp, optimizer = setup(rank, lambda: nn.Sequential(net(), nn.Dropout(0.5 if way == "dropout" else 0)))
     data = torch.randn(5, 6, 4)
     torch.manual_seed(rank if seed_by_rank else 7)
+    own = torch.Generator().manual_seed(rank if seed_by_rank else 7)
     for inputs in data:
+        if way == "own generator":
+            inputs = inputs + torch.randn(6, 4, generator=own)
         if way == "noise":
             inputs = inputs + torch.randn_like(inputs)
         if way == "a choice":
@@ -77,6 +80,8 @@ def test_shared_masks_take_two_lines():
         (["noise"], True),
         (["dropout", True], False),
         (["noise", True], False),
+        (["own generator"], True),
+        (["own generator", True], False),
         (["a choice"], False),
         (["cut up"], False),
     ],

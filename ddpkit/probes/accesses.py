@@ -42,6 +42,9 @@ def install() -> None:
     audits.listen("os.rename", _on_rename)
     audits.listen("os.remove", _on_remove)
     audits.listen("os.mkdir", _on_mkdir)
+    audits.listen("shutil.rmtree", _on_remove_tree)
+    audits.listen("glob.glob", _on_glob)
+    audits.listen("pathlib.Path.glob", _on_path_glob)
     for module in (torch, torch.serialization):
         observe(module, "save", _on_save)
     for name in ("exists", "isfile", "isdir"):
@@ -82,6 +85,19 @@ def _on_mkdir(path: Any, mode: int, folder: int) -> None:
         note("mkdir", path)
 
 
+def _on_remove_tree(path: Any, folder: int | None) -> None:
+    if folder is None:
+        note("remove", path)
+
+
+def _on_glob(pattern: Any, is_recursive: bool) -> None:
+    note("list", pattern)
+
+
+def _on_path_glob(folder: pathlib.Path, pattern: str) -> None:
+    note("list", folder / pattern)
+
+
 def _on_save(obj: Any = None, f: Any = None, *args: Any, filename: Any = None, **kwargs: Any) -> Observation:
     note("write", f or filename)
     yield
@@ -95,8 +111,7 @@ def _on_load(filename: Any, *args: Any, **kwargs: Any) -> Observation:
 def _on_look(path: Any, *args: Any, **kwargs: Any) -> Observation:
     """A rank that has seen another's file knows that the other has got that far."""
     is_there = yield
-    if is_there:
-        note("see", path)
+    note("see" if is_there else "miss", path)
 
 
 def note(action: str, path: Any) -> None:
@@ -125,7 +140,7 @@ def _write(action: str, path: str) -> None:
     facts = {}
     if not os.path.lexists(path):
         facts = {"is_missing": True, "lacks_folder": not os.path.lexists(os.path.dirname(path))}
-        if action in ("read", "remove") or facts["lacks_folder"]:
+        if action == "read" or (action in ("write", "append") and facts["lacks_folder"]):
             _missed_at = journal.calls
     journal.write("access", action=action, path=name_of(path), host=_host(), site=site, **facts)
 

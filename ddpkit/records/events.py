@@ -455,7 +455,7 @@ class Read(Event):
 class Access(Event):
     """A rank is about to use a path. A file is published when it is renamed to its path."""
 
-    action: str  # read, write, append, publish, remove, mkdir, or see (that it exists)
+    action: str  # read, write, append, publish, remove or mkdir; see or miss (a look); list (by a pattern)
     path: str
     host: str = ""
     is_missing: bool = False  # the file is not there yet

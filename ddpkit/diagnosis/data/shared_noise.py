@@ -9,7 +9,7 @@ import math
 from collections.abc import Sequence
 
 from ...records.calls import Site
-from ...records.events import Batch, EpochEdge, Forward, Model, Noise, Op, Seed, WorkerDraw
+from ...records.events import Batch, Draw, EpochEdge, Forward, Model, Noise, Op, Seed, WorkerDraw
 from ...records.finding import Finding, name_ranks
 from ...records.kinds import SHARED_NOISE
 from ...records.outcomes import Failed, Outcome, Passed, Skipped
@@ -33,7 +33,11 @@ def detect(run: Observed) -> Outcome:
         processes = [recording.ranks[rank] for rank in team]
         if len(team) < 2 or not _have_different_samples(*processes[:2]):
             continue
-        if finding := _in_training(processes) or _in_workers(recording, processes):
+        if (
+            finding := _in_training(processes)
+            or _with_own_generator(processes)
+            or _in_workers(recording, processes)
+        ):
             return Failed([finding])
     return Passed("")
 
@@ -61,6 +65,21 @@ def _in_training(processes: list[Process]) -> Finding | None:
         return _describe("noise", alike, noise[0].site)
     if dropout or (not first.all(Op) and any(event.has_dropout for event in first.all(Noise))):
         return _describe("dropout masks", alike, dropout[0].site if dropout else first.site_of_last(Forward))
+    return None
+
+
+def _with_own_generator(processes: list[Process]) -> Finding | None:
+    """The record has the state of a torch.Generator at the first draw from each line."""
+
+    def first_draws(process: Process) -> set[tuple[Site, str]]:
+        return {(draw.site, draw.state) for draw in process.all(Draw) if draw.generator == "torch.Generator"}
+
+    first = processes[0]
+    shared = {site for site, _ in set.intersection(*map(first_draws, processes))}
+    for op in first.all(Op):
+        is_noise = op.name in NOISE_OPS or op.name.startswith("bernoulli")
+        if is_noise and op.arguments.get("generator") and op.site in shared and _is_for_one_batch(op, first):
+            return _describe("noise", processes, op.site, by_global_seed=False)
     return None
 
 
@@ -112,11 +131,11 @@ def _in_workers(recording: Recording, processes: list[Process]) -> Finding | Non
     return _describe("random augmentations", alike, processes[0].site_of_last(Batch))
 
 
-def _describe(what: str, processes: list[Process], drawn_at: Site) -> Finding:
+def _describe(what: str, processes: list[Process], drawn_at: Site, by_global_seed: bool = True) -> Finding:
     """It is common and often harmless, so it takes two lines."""
     ranks = [process.rank for process in processes if process.rank is not None]
     seeds = [seed.site for seed in processes[0].all(Seed) if seed.generator == "torch" and seed.site]
-    site = seeds[-1] if seeds else drawn_at
+    site = seeds[-1] if seeds and by_global_seed else drawn_at
     return SHARED_NOISE.finding(
         f"{name_ranks(ranks)} apply the same {what} to different samples; seed + rank would vary them",
         ranks=ranks,

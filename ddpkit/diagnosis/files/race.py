@@ -11,7 +11,7 @@ from ...records.recording import Ranks
 from ..hangs.failures import culprits
 from ..observed import Observed
 from ..passes import with_caller
-from .search import CHANGES, MAKES, Race, Search, uses_in
+from .search import CHANGES, LOOKS, MAKES, Race, Search, uses_in
 
 VERBS = {
     "read": "reads",
@@ -20,6 +20,8 @@ VERBS = {
     "publish": "renames a file to",
     "remove": "removes or renames",
     "mkdir": "makes",
+    "list": "lists",
+    "miss": "looks for",
 }
 
 
@@ -57,12 +59,14 @@ def awaits_a_writer(ranks: Ranks, waiting: set[int]) -> bool:
 
 def _shares_paths(ranks: Ranks) -> bool:
     uses = list(uses_in(ranks))
-    return len({use.rank for use in uses}) > 1 and any(use.access.action != "read" for use in uses)
+    return len({use.rank for use in uses}) > 1 and any(
+        use.access.action in (*CHANGES, "mkdir") for use in uses
+    )
 
 
 def _last_use(process: Process) -> Access | None:
     """The latest, if the rank failed before its next call or step."""
-    uses = [access for access in process.all(Access) if access.action != "see"]
+    uses = [access for access in process.all(Access) if access.action not in LOOKS]
     end = process.last(End)
     return uses[-1] if uses and end and (uses[-1].at, uses[-1].step) == (end.at, end.step) else None
 

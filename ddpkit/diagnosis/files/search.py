@@ -7,6 +7,7 @@ ordering.py says what the calls order. Ranks may also order themselves in other 
     the file is renamed into place, and the reader waits until it is there
 """
 
+import fnmatch
 import itertools
 import os
 from collections import defaultdict
@@ -21,6 +22,7 @@ CHANGES = ("write", "append", "publish", "remove")
 MAKES = ("write", "append", "publish", "mkdir")
 # Appends do not overwrite each other, and a rename replaces a file whole.
 HARMLESS_TOGETHER = ("append", "publish")
+LOOKS = ("see", "miss", "list")
 MOST_RANKS_COMPARED = 16  # for one path; a race among many shows among a few
 
 
@@ -48,11 +50,13 @@ class Search:
         self._uses: dict[tuple[str, str], list[Use]] = defaultdict(list)  # by host and path
         for use in uses_in(ranks):
             self._uses[use.access.host, use.access.path].append(use)
+        self._listings = [use for use in uses_in(ranks) if use.access.action == "list"]
 
     def races(self) -> Iterator[Race]:
         """For each two lines that race, the first time that they do."""
         found = set()
-        for race in itertools.chain(self._on_one_path(), self._on_a_new_folder()):
+        candidates = (self._on_one_path(), self._on_a_folder(), self._in_a_listing(), self._seen_by_some())
+        for race in itertools.chain(*candidates):
             lines = tuple((use.access.site[:1], use.access.action) for use in race)
             if lines not in found and not self._is_ordered(*race) and not self._is_ordered(*race[::-1]):
                 found.add(lines)
@@ -62,7 +66,7 @@ class Search:
         for uses in self._uses.values():
             changers = [use.rank for use in uses if use.access.action in CHANGES]
             compared = list(dict.fromkeys(changers + [use.rank for use in uses]))[:MOST_RANKS_COMPARED]
-            uses = [use for use in uses if use.rank in compared and use.access.action != "see"]
+            uses = [use for use in uses if use.rank in compared and use.access.action not in LOOKS]
             for first in (use for use in uses if use.access.action != "read"):
                 for second in uses:
                     if first.rank != second.rank and self._conflict(first, second):
@@ -71,7 +75,7 @@ class Search:
     def _conflict(self, first: Use, second: Use) -> bool:
         ours, theirs = first.access.action, second.access.action
         if "mkdir" in (ours, theirs):
-            return ours == theirs
+            return {ours, theirs} <= {"mkdir", "remove"}
         if ours == theirs:
             return ours not in HARMLESS_TOGETHER
         return not (ours == "publish" and theirs == "read" and self._waits_for(first, second))
@@ -83,19 +87,51 @@ class Search:
         earlier = {access.action for access in own if access.order < read.order}
         retries = [access for access in own if access.action == "read" and access.site == read.site]
         is_polling = any(one.is_missing for one in retries) and not retries[-1].is_missing
-        return "publish" in earlier or (publisher.access.is_missing and ("see" in earlier or is_polling))
+        listings = (use.access for use in self._listings if use.rank == reader.rank)
+        has_seen = "see" in earlier or any(fnmatch.fnmatch(read.path, one.path) for one in listings)
+        return "publish" in earlier or (publisher.access.is_missing and (has_seen or is_polling))
 
-    def _on_a_new_folder(self) -> Iterator[Race]:
-        """One rank makes a folder, and another writes in it without having made sure that it is there."""
+    def _on_a_folder(self) -> Iterator[Race]:
+        """One rank makes or removes a folder, and another uses a file in it."""
         for (host, path), uses in self._uses.items():
             of_folder = self._uses.get((host, os.path.dirname(path)), [])
-            made = next(
-                (use for use in of_folder if use.access.action == "mkdir" and use.access.is_missing), None
-            )
-            sure = {use.rank for use in of_folder}
+            made = [use for use in of_folder if use.access.action == "mkdir" and use.access.is_missing]
+            removed = [use for use in of_folder if use.access.action == "remove"]
+            made_sure = {use.rank for use in of_folder if use.access.action in ("mkdir", "see")}
             for use in uses:
-                if made and use.rank not in sure and use.access.action in ("write", "append"):
-                    yield Race(made, use)
+                if use.access.action in ("write", "append") and use.rank not in made_sure:
+                    yield from (Race(maker, use) for maker in made[:1])
+                if use.access.action in ("write", "append", "read"):
+                    yield from (Race(remover, use) for remover in removed if remover.rank != use.rank)
+
+    def _in_a_listing(self) -> Iterator[Race]:
+        """A rank collects the files that match a pattern, while another may still be writing one."""
+        for (host, path), uses in self._uses.items():
+            new = [use for use in uses if use.access.action == "write" and use.access.is_missing]
+            for writer, lister in itertools.product(new, self._listings):
+                is_listed = lister.access.host == host and fnmatch.fnmatch(path, lister.access.path)
+                if is_listed and lister.rank != writer.rank and self._goes_on_to_read(lister):
+                    yield Race(writer, lister)
+
+    def _goes_on_to_read(self, lister: Use) -> bool:
+        """A rank that only counts the files is waiting for markers."""
+        listing = lister.access
+        later = (access for access in self._ranks[lister.rank].all(Access) if access.order > listing.order)
+        reads = (access for access in later if access.action == "read" and access.at == listing.at)
+        return any(fnmatch.fnmatch(read.path, listing.path) for read in reads)
+
+    def _seen_by_some(self) -> Iterator[Race]:
+        """At one line the writer finds its file and reads it, and another rank came too early to find it."""
+        for uses in self._uses.values():
+            writer = next((use for use in uses if use.access.action in ("write", "publish")), None)
+            if writer is None or not any(use.access.action == "read" for use in uses):
+                continue
+            found = [(use.rank, use.access.site, use.access.at) for use in uses if use.access.action == "see"]
+            for use in uses:
+                occasion = (use.access.site, use.access.at)
+                gave_up = use.access.action == "miss" and (use.rank, *occasion) not in found
+                if gave_up and (writer.rank, *occasion) in found:
+                    yield Race(writer, use)
 
     def _is_ordered(self, earlier: Use, later: Use) -> bool:
         if self._ordering.is_before(*earlier, *later):
@@ -108,7 +144,18 @@ class Search:
                 made = [use for use in self._uses[seen.host, seen.path] if use.access.action in MAKES]
                 if any(self._marks(use, earlier) for use in made):
                     return True
+        listings = [use.access for use in self._listings if use.rank == later.rank]
+        for listing in (one for one in listings if one.order < later.access.order):
+            if not fnmatch.fnmatch(earlier.access.path, listing.path) and self._lists_a_marker(
+                listing, earlier
+            ):
+                return True
         return False
+
+    def _lists_a_marker(self, listing: Access, earlier: Use) -> bool:
+        own = (Use(earlier.rank, access) for access in self._ranks[earlier.rank].all(Access))
+        made = (use for use in own if use.access.action in MAKES and self._marks(use, earlier))
+        return any(fnmatch.fnmatch(use.access.path, listing.path) for use in made)
 
     def _marks(self, marker: Use, earlier: Use) -> bool:
         """Whether a file that is new proves that `earlier` has happened."""

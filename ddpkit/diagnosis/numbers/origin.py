@@ -1,7 +1,6 @@
 """The op at which a NaN or an infinity first arose, from a rerun that followed it to the weights."""
 
-from ...records.calls import Site
-from ...records.events import Batch, Op, Origin, Step
+from ...records.events import Backward, Batch, Forward, Op, Origin, Step
 from ...records.finding import Finding, few, name_ranks
 from ...records.process import Process
 from ...records.recording import Recording
@@ -49,7 +48,7 @@ def add_to(finding: Finding, rerun: Recording) -> bool:
     own = {rank: origin for rank, origin in origins.items() if not _is_from_a_peer(origin, rerun.ranks[rank])}
     if not own:
         return False
-    rank = min(own, key=lambda rank: own[rank].step)
+    rank = min(own, key=lambda rank: (own[rank].step, own[rank].received is not None))
     process, origin = rerun.ranks[rank], own[rank]
     op = _op_to_blame(process, origin)
     ranks = [other for other in own if _op_to_blame(rerun.ranks[other], own[other]).site[:1] == op.site[:1]]
@@ -62,7 +61,7 @@ def add_to(finding: Finding, rerun: Recording) -> bool:
         _say_received(finding, origin, op, begins)
         sites.append(process.site_of_last(Batch))
     else:
-        _say_made(finding, origin, op, begins, is_forward=op.site[:1] != _step_site(process))
+        _say_made(finding, origin, op, begins, _is_forward(op, process))
         if origin.nan is not None and origin.infinity is not None:
             infinity, nan = _op(process, origin.infinity), _op(process, origin.nan)
             finding.notes.insert(0, f"{_named(infinity)} gave infinity, and {_named(nan)} made NaN of it")
@@ -74,16 +73,18 @@ def add_to(finding: Finding, rerun: Recording) -> bool:
 
 
 def _is_from_a_peer(origin: Origin, process: Process) -> bool:
-    """What a rank is first given in its backward pass or its update has come with the average."""
+    """What a rank is first given after its forward pass has come with the average."""
     if origin.received is None or origin.parameter:
         return False
-    op = _op(process, origin.received)
-    backward_sites = {call.site[:1] for call in process.kinds_of_call() if call.origin == "gradients"}
-    return op.backward or op.site[:1] in backward_sites or op.site[:1] == _step_site(process)
+    return not _is_forward(_op(process, origin.received), process)
 
 
-def _step_site(process: Process) -> Site:
-    return process.site_of_last(Step)[:1]
+def _is_forward(op: Op, process: Process) -> bool:
+    """An op is written down where it first runs. One that follows a backward pass works on the gradients."""
+    passes = [*process.all(Batch), *process.all(Forward), *process.all(Backward), *process.all(Step)]
+    earlier = [event for event in passes if event.order < op.order]
+    latest = max(earlier, key=lambda event: event.order, default=None)
+    return not op.backward and not isinstance(latest, Backward)
 
 
 def _op(process: Process, number: int) -> Op:
