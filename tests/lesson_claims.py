@@ -97,6 +97,17 @@ CLAIMS = {
         "hand_over: .* finished$",
         "A and B differ",
     ],
+    "06b": [
+        r"the largest difference in a weight: 0\.[0-9]*[1-9]",
+        "the optimizer's state, the learning rate's schedule and the generators did not come back",
+        r"Adam with its state: the median weight moves by 0\.[0-5]",
+        "a new Adam: the median weight moves by 1.00",
+        r"one at step \d+: the generators did not come back",
+        r"the generators, on ranks? 1\b",
+        r"the largest difference in a weight: (0$|\S+e-0[5-9])",
+        "a resumed run is the same run",
+        "A and B differ",
+    ],
     "07": ["`a.py` does not finish", *(f"`{name}.py` finishes, but" for name in "bcd")],
 }
 

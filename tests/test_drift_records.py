@@ -74,3 +74,19 @@ def test_averaging_mends_a_separation_and_overwriting_does_not(mending, kind):
         return journal
 
     assert [finding.kind for finding in diagnosis_of(job).findings] == [kind]
+
+
+@pytest.mark.fast
+def test_a_background_threads_calls_do_not_shift_the_steps():
+    def job(rank):
+        journal = Journal(rank)
+        journal.write("group", name="1/1", members=[0, 1], backend="gloo")
+        journal.write("call", id=900, op="barrier", group="1/1", threaded=True)
+        for number in range(3):
+            journal.passes()
+            if number == rank:
+                journal.lines.append(900)
+            journal.step(grads=f"g{number}", after=f"w{number}")
+        return journal
+
+    assert diagnosis_of(job).findings == []

@@ -6,6 +6,7 @@ import os
 import time
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -162,7 +163,11 @@ def test_logs_locks_markers_and_a_store_are_no_fault(folder):
         with open("out/lock", "w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             Path("out/table").write_text("built")
+        Path("out/begun").touch()
+        if rank == 0:
+            np.memmap("out/scores", mode="w+", shape=2).flush()
         dist.barrier()
+        np.memmap("out/scores", mode="r+")[rank] = 1
         if rank == 0:
             Path("out/data").write_text("[]")
             Path("out/done").touch()

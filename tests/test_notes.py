@@ -142,3 +142,11 @@ def test_what_is_not_steady_or_large_is_let_be(slow):
 @pytest.mark.fast
 def test_ranks_that_take_turns_at_being_late_are_let_be():
     assert stragglers_in([10, 50] * 20, [50, 10] * 20) == []
+
+
+def test_a_healthy_jobs_summary_is_a_short_list_of_what_was_checked():
+    report = ddpkit.check(draw, args=["dropout"])
+    lines = str(report).splitlines()
+    assert len(lines) <= 20
+    assert "passed: weights stay finite (5 steps)" in lines
+    assert "passed: ranks take turns with files (no file was written)" in lines

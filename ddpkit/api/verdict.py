@@ -9,7 +9,7 @@ from ..records import store
 from ..records.finding import count, errors_in
 from ..records.printable import printable
 from ..views.answers import ONLY_ON_REQUEST
-from .run import Run
+from .run import Run, recording_of
 
 JSON_FORMAT = 1
 
@@ -78,7 +78,7 @@ class Report:
 
     def save_runs(self, folder: Path) -> None:
         """Save them as 1, 2, ..., in place of those that an earlier check saved there."""
-        store.save_numbered([(run.recording, run.findings) for run in self._investigation.runs], folder)
+        store.save_numbered([(recording_of(run), run.findings) for run in self.runs], folder)
 
     def _asides(self) -> list[str]:
         """What became of the files. Then the answers that a flag asked for, where no finding gives them."""
@@ -86,8 +86,18 @@ class Report:
         passed = [row for row in self.checks if row.name in asked and row.status == "passed"]
         return [*self.files.lines(), *(f"{row.check.lower()}: {row.detail}" for row in passed)]
 
+    def _what_was_checked(self) -> list[str]:
+        """What an "ok" rests on, a line for each question."""
+        asked = {question.name for question in ONLY_ON_REQUEST}
+        rows = [row for row in self.checks if self.ok and row.name not in asked]
+        lines = []
+        for row in sorted(rows, key=lambda row: row.status != "passed"):
+            claim = row.check[0].lower() + row.check[1:]
+            lines.append(f"{row.status}: {claim} ({row.detail})" if row.detail else f"{row.status}: {claim}")
+        return lines
+
     def __repr__(self) -> str:
-        closing = printable("\n".join([*self._asides(), self.summary]))
+        closing = printable("\n".join([*self._what_was_checked(), *self._asides(), self.summary]))
         return "\n\n".join([*map(str, self.findings), closing])
 
     def _repr_html_(self) -> str:
@@ -95,4 +105,5 @@ class Report:
 
         repeats = [run.recording for run in self._investigation.repeats]
         exhibits = self._investigation.exhibits
-        return check_html(self.verdict, self.summary, self.findings, repeats, self._asides(), exhibits)
+        asides, checked = self._asides(), self._what_was_checked()
+        return check_html(self.verdict, self.summary, self.findings, repeats, asides, exhibits, checked)

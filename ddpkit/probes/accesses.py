@@ -63,10 +63,17 @@ def _watch_safetensors(module: Any) -> None:
 def _on_open(path: Any, mode: Any, flags: int) -> None:
     if flags & os.O_EXCL:  # only one rank can create a file in this way, so it is a lock: see asides.py
         return
-    if flags & os.O_APPEND:
+    if flags & os.O_APPEND or _keeps_what_is_there(flags):
         note("append", path)
     else:
         note("write" if flags & (os.O_WRONLY | os.O_RDWR) else "read", path)
+
+
+def _keeps_what_is_there(flags: int) -> bool:
+    """Ranks touch a marker, or fill their own parts of one array on disk."""
+    if flags & os.O_TRUNC:
+        return False
+    return bool(flags & os.O_WRONLY or (flags & os.O_RDWR and "memmap" in sites.calling_file()))
 
 
 def _on_rename(source: Any, target: Any, source_folder: int, target_folder: int) -> None:

@@ -43,6 +43,7 @@ def check_html(
     repeats: list[Recording],
     asides: list[str],
     compared: Mapping[questions.Question, Any],
+    checked: list[str],
 ) -> str:
     differ = any(question_of(finding) is questions.REPEAT for finding in findings)
     figures: list[Any] = exhibits.figures(compared)
@@ -50,4 +51,4 @@ def check_html(
         figures.append(curves.of_repeats(repeats))
     first, *more = figures or [curves.by_rank(repeats[0])]
     detail = "; ".join([text.placement_of(repeats[0]), *asides])
-    return markup.render("result", findings, verdict, summary, detail, first, more)
+    return markup.render("result", findings, verdict, summary, detail, first, more, checked)

@@ -105,11 +105,14 @@ def seen_steps(process: Process) -> set[int]:
 
 
 def shared_calls(process: Process, members: tuple[int, ...]) -> list[int]:
-    """The places of the collectives that all `members` take part in."""
+    """The places of the collectives that all `members` take part in.
+
+    Those of a background thread, as in saving a checkpoint, fall between other steps on each rank.
+    """
     collectives = [call for call in set(process.calls) if call.op not in (*POINT_TO_POINT, "new_group")]
     groups = {call.group.key: call.group for call in collectives}
     wide_enough = {key for key, group in groups.items() if set(members) <= set(group.members)}
-    shared = {call for call in collectives if call.group.key in wide_enough}
+    shared = {call for call in collectives if call.group.key in wide_enough and not call.threaded}
     return [place for place, call in enumerate(process.calls) if call in shared]
 
 
