@@ -47,7 +47,7 @@ def require_purpose(run: Run, keeps: str) -> None:
 def _own_losses(rank: int, world_size: int, script: str) -> list[float]:
     """In a rank: run the script, and return the loss of each of its backward passes."""
     losses = []
-    backward = torch.Tensor.backward
+    backward: Any = torch.Tensor.backward
 
     def note_and_go_on(loss: torch.Tensor, *args: Any, **kwargs: Any) -> None:
         losses.append(loss.item())
