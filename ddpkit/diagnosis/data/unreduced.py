@@ -16,7 +16,7 @@ from ...records.finding import Finding, few, name_ranks
 from ...records.kinds import METRIC_NOT_REDUCED
 from ...records.outcomes import Failed, Outcome, Passed, Skipped
 from ...records.process import Process
-from ...records.recording import Ranks
+from ...records.recording import Ranks, Recording
 from ..epochs import Epoch, by_loader, epochs_of, gradient_passes
 from ..observed import Observed
 from ..passes import with_caller
@@ -42,7 +42,9 @@ def detect(run: Observed) -> Outcome:
     ranks = recording.ranks
     epochs = {rank: epochs_of(process) for rank, process in ranks.items()}
     for evaluations in _over_loaders(epochs) or _without_a_loader(ranks, epochs):
-        if not _is_combined(evaluations, ranks) and any(_is_used(ranks[rank]) for rank in evaluations):
+        if not _is_combined(evaluations, ranks) and any(
+            _is_used(ranks[rank], recording) for rank in evaluations
+        ):
             return Failed([_describe(evaluations, ranks)])
     return Passed("")
 
@@ -126,10 +128,11 @@ def _has_written(process: Process, start: Event) -> bool:
     return any(access.step == start.step for access in writes)
 
 
-def _is_used(process: Process) -> bool:
-    return (
-        bool(process.output.size or process.all(Log) or process.all(Access)) or process.start.role != "rank"
-    )
+def _is_used(process: Process, recording: Recording) -> bool:
+    """A function that only returns its score leaves the combining to its caller."""
+    if recording.info.outcome == "recorded":  # what it printed is not on record
+        return True
+    return bool(process.output.size or process.all(Log) or process.all(Access) or recording.parent)
 
 
 def _describe(evaluations: dict[int, Evaluation], ranks: Ranks) -> Finding:
