@@ -19,7 +19,7 @@ from ..records.kinds import NOT_CHECKED
 from ..records.outcomes import Outcome
 from ..records.questions import Question
 from ..views.live import CheckView
-from . import origin, repeat, resume, shorten
+from . import origin, repeat, resume, scale, shorten
 from .laboratory import Laboratory, is_whole
 from .options import Options
 
@@ -29,6 +29,7 @@ EXPERIMENTS: dict[Question, Callable[[Laboratory], Outcome | None]] = {
     questions.FINITE: origin.ask,
     questions.EPOCH: shorten.ask,
     questions.RESUME: resume.ask,
+    questions.SCALE: scale.ask,
 }
 REHEARSAL_LIMITS = "this was a rehearsal on the CPU: it cannot show CUDA's atomics and kernels, or GPU memory"
 

@@ -135,6 +135,20 @@ def wrap_spawned_function(process: Any, wrap: Any) -> None:
     process._args = (wrap(function), *rest)
 
 
+def target_of(process: Any) -> tuple[Any, tuple[Any, ...]]:
+    """The function that a multiprocessing Process will call, and its arguments."""
+    return process._target, process._args
+
+
+def replace_arguments(process: Any, arguments: tuple[Any, ...]) -> None:
+    process._args = arguments
+
+
+def set_first_scale(scaler: Any, scale: float) -> None:
+    """For a GradScaler that has not scaled anything yet."""
+    scaler._init_scale = scale
+
+
 def in_compiled_call() -> bool:
     """Whether a function from torch.compile is on the stack."""
     frame: FrameType | None = sys._getframe()

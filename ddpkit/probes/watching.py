@@ -5,14 +5,16 @@ from typing import Any
 
 import wrapt
 
-from . import changes, files, lifecycle
+from . import changes, files, lifecycle, scaling
 from .journal import journal
+from .scaling.launchers import leave_one_rank
 from .settings import settings
 
 
 def begin(name: str = "", **header: Any) -> None:
     """Start watching this process, as the settings in the environment say."""
     settings.read_environment()
+    leave_one_rank(header)
     journal.begin(name, **header)
     if settings.rehearsed_gpus:  # a launch script may start more ranks than we could tell from its command
         settings.rehearsed_gpus = max(settings.rehearsed_gpus, int(os.environ.get("LOCAL_WORLD_SIZE", 0)))
@@ -33,9 +35,15 @@ def _install(torch: Any) -> None:
     from . import shortening
     from .installing import install_probes
 
+    if settings.scale:
+        from .scaling import calls
+
+        calls.install()  # first, so that it lies under a rehearsal, and sees what really runs
     install_probes()
     shortening.install()
     if settings.resume:
         from . import resuming
 
         resuming.install()
+    if settings.scale:
+        scaling.install()

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import MISSING, fields
 from typing import Any, Literal, TypeVar
 
-from . import resuming_events  # noqa: F401 (it adds to EVENT_TYPES)
+from . import resuming_events, scaling_events  # noqa: F401 (they add to EVENT_TYPES)
 from .calls import Call, Frame, Group, Site
 from .errors import BadRecord
 from .events import EVENT_TYPES, NEWEST_FORMAT, SITE_FIELDS, End, Event, Exit, Flags, Page, Start, Step, Wait

@@ -1,0 +1,102 @@
+"""Every torch call of the script: those on data go to feeds.py or joining.py, and the others to loss.py."""
+
+import os
+import sys
+import threading
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import FrameType
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from .. import sites
+from ..internals import private
+from . import feeds, joining, loss, shelf
+
+NOT_THE_CALLER = (
+    os.path.dirname(torch.__file__) + os.sep,
+    sites.PACKAGE + "probes",
+    sites.PACKAGE + "rehearsal",
+)
+# Through these, a tensor's values become Python's, and may come back as a divisor.
+READS = {"item", "tolist", "numpy", "__array__", "__int__", "__float__"}
+
+_made: Counter[feeds.Place] = Counter()
+_state = threading.local()
+is_stepping = False  # inside an optimizer's step, where only a closure's calls matter
+
+
+@contextmanager
+def unfollowed() -> Iterator[None]:
+    was_paused = getattr(_state, "is_paused", False)
+    _state.is_paused = True
+    try:
+        yield
+    finally:
+        _state.is_paused = was_paused
+
+
+class Follower(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        return _follow(getattr(func, "__name__", ""), args, kwargs, func(*args, **kwargs))
+
+
+def install() -> None:
+    Follower().__enter__()
+    from_numpy = torch.from_numpy  # no mode sees it
+    torch.from_numpy = lambda array: _follow("from_numpy", (), {}, from_numpy(array))  # type: ignore[assignment]
+
+
+def _follow(name: str, args: Any, kwargs: Any, result: Any) -> Any:
+    if getattr(_state, "is_paused", False) or (is_stepping and not torch.is_grad_enabled()):
+        return result
+    if torch.utils.data.get_worker_info() or torch.compiler.is_compiling():
+        return result
+    try:
+        with private("no_torch_function")():
+            return _sort_out(name, args, kwargs, result)
+    except Exception as failure:
+        shelf.doubt(f"a call of {name} could not be followed: {failure!r}")
+        return result
+
+
+def _sort_out(name: str, args: Any, kwargs: Any, result: Any) -> Any:
+    made = _tensors_in([args[0] if name == "__setitem__" else result])
+    if not made and name not in READS:
+        return result
+    given = _tensors_in([*args, *kwargs.values()])
+    if not made:
+        feeds.on_read(given)
+        return result
+    loss.on_call(name, args, made[0])
+    if any(tensor.requires_grad for tensor in made):
+        feeds.on_use(given)
+        return result
+    place = _place_of(name)
+    _made[place] += 1
+    if not shelf.is_single():
+        feeds.on_made(place, _made[place], given, made)
+        return result
+    return joining.in_place_of(place, result)
+
+
+def _tensors_in(values: list[Any]) -> list[torch.Tensor]:
+    found = []
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            found.append(value)
+        elif isinstance(value, list | tuple):
+            found += [part for part in value if isinstance(part, torch.Tensor)]
+    return found
+
+
+def _place_of(name: str) -> feeds.Place:
+    frame: FrameType = sys._getframe()
+    while frame.f_back and frame.f_code.co_filename.startswith(NOT_THE_CALLER):
+        frame = frame.f_back
+    file = sites.shown_name(frame.f_code.co_filename)
+    return feeds.Place(name, file, frame.f_lineno or 0, frame.f_lasti, torch.is_grad_enabled())
