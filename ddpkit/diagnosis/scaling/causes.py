@@ -78,7 +78,7 @@ def _is_the_scripts(call: Call) -> bool:
 
 
 def finding(runs: Comparison, differing: list[Step]) -> Finding:
-    first = Scene(runs, differing[0].number - 1)
+    first = Scene(runs, runs.source_of(differing[0]).number - 1)
     if factor := runs.factor:
         size = f"is {spelt(factor)} times"
         cause, notes = _of_a_factor(first, factor), []

@@ -108,6 +108,10 @@ class Comparison:
             return unclipped
         return Step(number, event, _scaled(event.gradients, times), self.tolerance)
 
+    def source_of(self, step: Step) -> Step:
+        """The step whose passes made this one's gradient. Two optimizers may share a backward pass."""
+        return next((one for one in reversed(self.steps[: step.number]) if one.event.passes), step)
+
     @property
     def factor(self) -> float | None:
         """The one number by which the gradients of all steps that differ are off, if there is one."""

@@ -28,7 +28,9 @@ def judge(runs: Comparison) -> Outcome:
         return _agreement(runs)
     if reason := why_unproven(runs):
         return Skipped(reason)
-    return Failed([causes.finding(runs, [step for step in differing if runs.factor or _was_fed_alike(step)])])
+    if not runs.factor:
+        differing = [step for step in differing if _was_fed_alike(runs.source_of(step))]
+    return Failed([causes.finding(runs, differing)])
 
 
 def obstacle(runs: Comparison) -> str:
@@ -55,7 +57,7 @@ def obstacle(runs: Comparison) -> str:
         if not math.isfinite(sum(one.ranks + one.single for one in step.products)):
             return f"a gradient is not finite at step {step.number}"
     if not any(size_of(step.products) for step in runs.steps):
-        return "every gradient was zero"
+        return f"every gradient is zero in the first {count(len(runs.steps), 'step')}, so the job learns nothing there"
     return ""
 
 
@@ -94,10 +96,10 @@ def why_unproven(runs: Comparison) -> str:
     for process in [runs.single, *runs.ranks.ranks.values()]:
         if doubt := process.last(Doubt):
             return doubt.why
-    differing = differing_steps(runs)
-    if _was_fed_alike(differing[0]):
+    first = runs.source_of(differing_steps(runs)[0])
+    if _was_fed_alike(first):
         return ""
-    event = differing[0].event
+    event = first.event
     if event.outputs_gap is None:
         return "no layer's outputs could be matched, to prove that one rank was given the ranks' samples"
     return (

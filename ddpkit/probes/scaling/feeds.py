@@ -98,7 +98,10 @@ def on_use(tensors: list[torch.Tensor]) -> None:
 
 
 def on_read(tensors: list[torch.Tensor]) -> None:
-    _read.extend(_origins[tensor] for tensor in tensors if tensor in _origins)
+    """A metric is no part of the loss, and perhaps only one rank computes it."""
+    if torch.is_grad_enabled():
+        origins = [_origins[tensor] for tensor in tensors if tensor in _origins]
+        _read.extend(origin for origin in origins if not origin.from_weights)
 
 
 def count_as_weights(tensor: torch.Tensor) -> None:

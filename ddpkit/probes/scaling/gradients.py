@@ -36,12 +36,15 @@ def _on_backward(*args: Any, **kwargs: Any) -> Observation:
     if models.in_nested_pass():
         return
     with calls.unfollowed():
-        feeds.on_backward()
+        _end_pass()
+        yield
+
+
+def _end_pass() -> None:
+    feeds.on_backward()
     _current.passes += 1
     _current.outputs.append(layers.end_pass())
     loss.is_after_backward = True
-    with calls.unfollowed():
-        yield
 
 
 def _on_hook(ddp: Any, state: Any, hook: Any) -> Observation:
@@ -105,6 +108,8 @@ def _parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
 
 def _take_gradients(parameters: list[torch.Tensor]) -> None:
     with calls.unfollowed():
+        if not _current.passes and layers.has_outputs():  # they came from torch.autograd.grad
+            _end_pass()
         for place, parameter in enumerate(parameters):
             if parameter.grad is not None:
                 _current.gradients[place] = _dense(parameter.grad)

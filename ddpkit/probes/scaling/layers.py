@@ -69,6 +69,10 @@ def _first_tensor(value: Any) -> torch.Tensor | None:
     return next((tensor for tensor in tensors if tensor.ndim and not tensor.is_nested), None)
 
 
+def has_outputs() -> bool:
+    return bool(_latest)
+
+
 def end_pass() -> Outputs:
     global _has_seen_a_batch
     outputs = dict(_latest)

@@ -1,0 +1,116 @@
+"""--scale on real ranks. test_scale_records.py has the verdicts one by one."""
+
+import os
+
+import cloudpickle
+import pytest
+import scalable
+import torch
+from support import only_error, sources
+
+import ddpkit
+from ddpkit.probes.scaling import launchers
+from ddpkit.probes.settings import settings
+
+cloudpickle.register_pickle_by_value(scalable)
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def check(job, options=None, **kwargs):
+    given = {"scale": True, "repeats": 1, "steps": 2, "kwargs": kwargs, **(options or {})}
+    report = ddpkit.check(job, **given)
+    [row] = [row for row in report.checks if row.name == "scale"]
+    return report, f"{row.status}: {row.detail}"
+
+
+@pytest.mark.parametrize(
+    ("job", "kwargs"),
+    [
+        (scalable.classifier, {"batch": "global", "workers": 1}),
+        (scalable.classifier, {"loss_is": "sum over the setting"}),
+        (scalable.tokens, {"dtype": torch.float16}),
+        (scalable.tokens, {"loader": False}),
+        (scalable.by_hand, {}),
+        (scalable.accumulating, {}),
+        (scalable.contrastive, {}),
+        (scalable.adversarial, {}),
+    ],
+)
+def test_a_healthy_job_passes(job, kwargs):
+    _, answer = check(job, **kwargs)
+    assert answer.startswith("passed: 2 steps on 2 ranks and on 1")
+    assert os.listdir() == []
+
+
+@pytest.mark.parametrize(
+    ("job", "kwargs", "size", "line", "note"),
+    [
+        (scalable.classifier, {"flaw": "twice"}, "is 1/2 times", "loss / world_size", "before clipping"),
+        (scalable.classifier, {"loss_is": "sum over the batch"}, "is 1/2 times", '"sum"', "as sums do"),
+        (scalable.by_hand, {"flaw": "never divides"}, "is 2 times", "all_reduce", "never divided"),
+        (scalable.by_hand, {"flaw": "clips first"}, "differs by", "all_reduce", "parameters differ"),
+        (scalable.tokens, {"flaw": "own count", "dtype": torch.bfloat16}, "differs by", "F.cross", "rnn."),
+        (scalable.contrastive, {"flaw": "plain gather"}, "differs by", "all_gather", "has no gradient"),
+    ],
+)
+def test_a_fault_is_named(job, kwargs, size, line, note):
+    report, _ = check(job, **kwargs)
+    finding = only_error(report, "scale-differs")
+    assert size in finding.headline and line in sources(finding) and note in " ".join(finding.notes)
+
+
+@pytest.mark.parametrize(
+    ("how", "reason"),
+    [
+        ("numpy's draws", "a Linear layer gives other outputs on one rank"),
+        ("a fixed size", "one rank could not train on all the samples (RuntimeError: shape"),
+    ],
+)
+def test_what_cannot_be_handed_over_raises_no_alarm(how, reason):
+    report, answer = check(scalable.mixing, how=how)
+    assert report.ok and answer.startswith(f"not checked: {reason}")
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"), [({"world_size": 1}, "only one rank"), ({"in_place": True}, "--in-place")]
+)
+def test_it_says_why_it_made_no_run(options, reason):
+    report, answer = check(scalable.by_hand, options)
+    assert answer.startswith("not checked: ") and reason in answer and len(report.runs) == 1
+
+
+SPAWNING = """
+import os, torch, torch.distributed as dist
+GPUS = 2
+
+def work(rank, world_size):
+    dist.init_process_group("gloo", "file://" + os.path.abspath("store"), rank=rank, world_size=world_size)
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 1))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    torch.manual_seed(rank)
+    for _ in range(3):
+        (model(torch.randn(6, 4)).square().mean() / GPUS).backward()
+        optimizer.step()
+
+if __name__ == "__main__":
+    torch.multiprocessing.spawn(work, args=(GPUS,), nprocs=GPUS)
+"""
+
+
+def test_a_script_that_spawns_its_own_ranks_runs_as_one(tmp_path):
+    (tmp_path / "train.py").write_text(SPAWNING)
+    report = ddpkit.check("train.py", scale=True, repeats=1, steps=2)
+    assert "is 1/2 times" in only_error(report, "scale-differs").headline
+
+
+@pytest.mark.fast
+def test_a_launchers_first_rank_is_told_that_it_is_alone(monkeypatch):
+    monkeypatch.setattr(settings, "scale", {"ranks": "somewhere"})
+    monkeypatch.setenv("WORLD_SIZE", "4")
+    header = {"role": "rank", "slot": 0, "world_size": 4}
+    launchers.leave_one_rank(header)
+    assert (header["world_size"], os.environ["WORLD_SIZE"]) == (1, "1")
