@@ -108,7 +108,17 @@ CLAIMS = {
         "a resumed run is the same run",
         "A and B differ",
     ],
-    "07": ["`a.py` does not finish", *(f"`{name}.py` finishes, but" for name in "bcd")],
+    "06c": [
+        r"the gradient is 0\.[1-5]\d\d times as long, at an angle of 0\.0°",
+        r"error\[scale-differs\]: .* is 1/\d times",
+        r"1\.000 times as long, at an angle of 0\.0°\n.* at an angle of [1-9]",
+        r"error\[scale-differs\]: .* differs by",
+        r"a digit counts for between 0\.\d+ and [1-9]\.\d+ times its due",
+        r"1\.000 times as long, at an angle of 0\.0°",
+        r"4 steps on \d ranks and on 1",
+        "A and B differ",
+    ],
+    "07": ["`a.py` does not finish", *(f"`{name}.py` finishes, but" for name in "bcdef")],
 }
 
 

@@ -224,13 +224,14 @@ def test_what_an_answer_prints_is_shown_even_if_it_hangs():
     assert "[rank 1] &lt;b&gt;5 values" in result._repr_html_()
 
 
-def capstone_step(rank, world_size, share=None, temperature=None):
+def capstone_step(rank, world_size, share=None, temperature=None, rates=(0.1,)):
     parameters = [
         torch.nn.Parameter(torch.ones(shape)) for shape in ((3, 2), temperature) if shape is not None
     ]
     loss = sum(parameter.sum() for parameter in parameters)
     loss.backward()
-    torch.optim.SGD(parameters, lr=0.1).step()
+    for rate in rates:
+        torch.optim.SGD(parameters, lr=rate).step()
     print("loss", share(loss.detach()) if share else loss)
 
 
@@ -244,6 +245,8 @@ def capstone_step(rank, world_size, share=None, temperature=None):
         ("temperature", {"temperature": ()}, True),
         ("temperature", {"temperature": (1,)}, True),
         ("temperature", {}, False),
+        ("schedule", {"rates": (0.1, 0.05)}, True),
+        ("schedule", {"rates": (0.1, 0.1)}, False),
     ],
 )
 def test_a_script_is_not_mended_by_deleting_its_purpose(keeps, options, is_kept):

@@ -15,7 +15,14 @@ from ddpkit.course.questions import all_questions
 from ddpkit.course.refresh import absolute_paths
 from ddpkit.notebook.files import NOTEBOOKS, lessons, number_of
 
-CAPSTONE_FAULTS = ["collective-mismatch", "replica-drift", "stale-shuffle", "hash-order"]
+CAPSTONE_FAULTS = [
+    "collective-mismatch",
+    "replica-drift",
+    "stale-shuffle",
+    "hash-order",
+    "resume-differs",
+    "scale-differs",
+]
 # Runs of one lesson are neighbours, so that the second finds the nurseries of the first.
 RUNS = sorted([*((number, 2) for number in CLAIMS), ("00", 3), ("01", 3)])
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ...api.run import Run, recording_of
-from ...records.events import Batch, Optimizer
+from ...records.events import Batch, Optimizer, Step
 from ...records.finding import errors_in
 from . import printing
 from .judging import Grade, NotYet, Row, check, launch
@@ -31,10 +31,16 @@ def _learns_a_temperature(run: Run) -> bool:
     return any(math.prod(parameter.shape) == 1 for one in optimizers for parameter in one.parameters)
 
 
+def _lowers_its_rate(run: Run) -> bool:
+    rates = [step.settings[0]["lr"] for step in recording_of(run).ranks[0].all(Step)]
+    return bool(rates[-1] < rates[0])
+
+
 # Deleting what is at fault ends the fault too. `keeps=` names what a script must still do.
 PURPOSES = {
     "mean loss": (_shares_its_loss, "prints the mean of all the ranks' losses"),
     "temperature": (_learns_a_temperature, "learns its temperature"),
+    "schedule": (_lowers_its_rate, "lowers its learning rate"),
 }
 
 

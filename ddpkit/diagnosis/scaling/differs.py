@@ -57,7 +57,7 @@ def obstacle(runs: Comparison) -> str:
         if not math.isfinite(sum(one.ranks + one.single for one in step.products)):
             return f"a gradient is not finite at step {step.number}"
     if not any(size_of(step.products) for step in runs.steps):
-        return f"every gradient is zero in the first {count(len(runs.steps), 'step')}, so the job learns nothing there"
+        return f"every gradient is zero in the first {count(len(runs.steps), 'step')}"
     return ""
 
 
