@@ -13,7 +13,7 @@ from playwright.sync_api import expect
 import ddpkit
 from ddpkit.course.handouts import handout
 from ddpkit.notebook.files import lessons
-from ddpkit.views import page
+from ddpkit.views import answers, page
 
 pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="needs chromium on PATH")
 
@@ -231,8 +231,9 @@ def test_a_handout_fits_a_phone_and_unfolds_its_answers(lab):
 
 
 def test_a_report_fits_a_phone(lab):
-    run = ddpkit.launch(shown_jobs.train, kwargs={"fault": "drift"})
-    section = page.Section("faulty", "a fault", [], run.findings, [run._recording], [])
+    report = ddpkit.check(shown_jobs.train, kwargs={"fault": "drift"}, repeats=1)
+    rows = answers.with_unasked(report.checks)
+    section = page.Section("faulty", "a fault", rows, report.findings, [report.runs[0]._recording], [])
     body = page.body("faulty", [section], {"script": "train.py", "sha256": "f" * 64}, "ddpkit " + "x" * 99)
     with lab.another_tab() as phone:
         phone.page.set_viewport_size({"width": 390, "height": 800})

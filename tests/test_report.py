@@ -26,7 +26,7 @@ fault = sys.argv[1]
 dist.init_process_group("gloo")
 rank = dist.get_rank()
 if fault != "unseeded":
-    torch.manual_seed(0)
+    torch.manual_seed(rank)
 model = DDP(torch.nn.Linear(4, 1))
 optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
 for step in range(4):

@@ -72,5 +72,5 @@ def accumulating(style):
         ("dividing by the passes too", "not yet: the direction is right, but the gradient is 1/3 times"),
     ],
 )
-def test_accumulate(style, verdict):
-    assert repr(grade("accumulate", accumulating(style))).startswith(verdict)
+def test_mean_over_passes(style, verdict):
+    assert repr(grade("mean_over_passes", accumulating(style))).startswith(verdict)

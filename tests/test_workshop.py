@@ -173,8 +173,9 @@ def test_handouts_run_a_lesson_and_export_it(tmp_path):
 def test_a_handout_folds_the_answer_and_links_to_what_was_made():
     notebook = nbformat.read(lessons()[6], 4)
     page = handout(notebook, solutions=False)
-    assert 'href="07_capstone.html"' in page
-    assert "07_capstone" not in handout(notebook, solutions=False, left_out=["07_capstone"])
+    following = lessons()[7].stem
+    assert f'href="{following}.html"' in page
+    assert following not in handout(notebook, solutions=False, left_out=[following])
     folds = BeautifulSoup(page, "html.parser").select("details.answer")
     assert len(folds) == 2
     assert all(fold.img and not fold.h2 and "Predict, then" not in fold.text for fold in folds)

@@ -23,7 +23,9 @@ def _find_checks() -> dict[str, Check]:
         for name, function in inspect.getmembers(module, inspect.isfunction):
             parameters = list(inspect.signature(function).parameters)
             if parameters == ["attempt", "options"] and not name.startswith("_"):
-                checks[CLASS_NAMES.get(name, name)] = function
+                exercise = CLASS_NAMES.get(name, name)
+                assert exercise not in checks, f"two lessons have an exercise named {exercise}"
+                checks[exercise] = function
     return checks
 
 

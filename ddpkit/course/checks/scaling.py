@@ -82,6 +82,6 @@ def weighted_loss(attempt: Any, options: dict[str, Any]) -> Grade:
     return _judge(run.results, "a sample must count by its class's weight, whichever rank holds it")
 
 
-def accumulate(attempt: Any, options: dict[str, Any]) -> Grade:
+def mean_over_passes(attempt: Any, options: dict[str, Any]) -> Grade:
     run = launch(_accumulated, {**options, "watch": "collectives"}, attempt)
     return _judge(run.results, "every label must count the same, whichever rank and pass it is in")

@@ -9,7 +9,7 @@ import math
 from collections.abc import Sequence
 
 from ...records.calls import Site
-from ...records.events import Batch, Draw, EpochEdge, Forward, Model, Noise, Op, Seed, WorkerDraw
+from ...records.events import Batch, Draw, EpochEdge, Forward, Loader, Model, Noise, Op, Seed, WorkerDraw
 from ...records.finding import Finding, name_ranks
 from ...records.kinds import SHARED_NOISE
 from ...records.outcomes import Failed, Outcome, Passed, Skipped
@@ -118,10 +118,12 @@ def _is_for_one_batch(op: Op, process: Process) -> bool:
 
 
 def _in_workers(recording: Recording, processes: list[Process]) -> Finding | None:
-    """A loader seeds its workers from the rank's generator."""
+    """A loader seeds its workers from the rank's generator. Streams must shuffle alike, and are let be."""
 
     def first_draws(process: Process) -> set[tuple[str, str]]:
-        draws = [draw for worker in recording.workers_of(process) for draw in worker.all(WorkerDraw)]
+        streams = {loader.id for loader in process.all(Loader) if loader.stream}
+        workers = [worker for worker in recording.workers_of(process) if worker.start.loader not in streams]
+        draws = [draw for worker in workers for draw in worker.all(WorkerDraw)]
         return {(draw.generator, draw.state) for draw in draws if draw.fetch_number == 0}
 
     shared = first_draws(processes[0])
