@@ -131,18 +131,13 @@ class Trial:
         out = self.folder / "out"
         out.mkdir()
         scale = {"steps": self.steps, "out": str(out), **asked}
-        settings = {
-            "scale": scale,
-            "level": "collectives",
-            "steps": self.steps,
-            "survey": False,
-            "resume": {},
-        }
         job = self.laboratory.job
         if "ranks" in asked and job.world_size:
             self.laboratory.job = dataclasses.replace(job, world_size=1)
         try:
-            run = self.laboratory.run(purpose, **settings)
+            run = self.laboratory.run(
+                purpose, scale=scale, level="collectives", steps=self.steps, survey=False, resume={}
+            )
         finally:
             self.laboratory.job = job
         out.rename(self.folder / name)  # or the guard would take its files for the job's, and remove them

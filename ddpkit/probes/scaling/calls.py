@@ -46,7 +46,7 @@ class Follower(TorchFunctionMode):
 
 
 def install() -> None:
-    Follower().__enter__()
+    Follower().__enter__()  # type: ignore[no-untyped-call]
     from_numpy = torch.from_numpy  # no mode sees it
     torch.from_numpy = lambda array: _follow("from_numpy", (), {}, from_numpy(array))  # type: ignore[assignment]
 

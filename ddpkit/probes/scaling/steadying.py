@@ -79,7 +79,7 @@ def _sample_by_sample(batch_norm: Callable[..., Any]) -> Callable[..., Any]:
 def _norm_of_each_sample(norm: nn.SyncBatchNorm, input: torch.Tensor) -> torch.Tensor:
     if norm.training:
         return _normalized(input, norm.weight, norm.bias)
-    return nn.BatchNorm2d.forward(norm, input)  # type: ignore[arg-type]
+    return nn.BatchNorm2d.forward(norm, input)
 
 
 def _normalized(input: torch.Tensor, weight: Any, bias: Any) -> torch.Tensor:

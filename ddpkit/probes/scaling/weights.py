@@ -58,4 +58,5 @@ def _overwrite(tensors: list[torch.Tensor], kept: list[torch.Tensor]) -> None:
 def _nudged(value: torch.Tensor) -> torch.Tensor:
     """Each number moves by about one rounding. What that does to the gradient is the job's own noise."""
     draws = torch.Generator().manual_seed(value.numel())
-    return value * (1 + settings.scale["epsilon"] * (torch.rand(value.shape, generator=draws) - 0.5))
+    epsilon: float = settings.scale["epsilon"]
+    return value * (1 + epsilon * (torch.rand(value.shape, generator=draws) - 0.5))
