@@ -118,6 +118,17 @@ def tokens(rank, world_size, flaw="", loader=True, dtype=None):
         scaler.update()
 
 
+def gathering_counts(rank, world_size):
+    """As the Hugging Face Trainer counts. With two samples a rank, the counts look like a batch."""
+    data = TensorDataset(*table())
+    model = DDP(mlp())
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for x, y in DataLoader(data, 2, sampler=DistributedSampler(data)):
+        counts = torch.empty(world_size, dtype=torch.long)
+        dist.all_gather_into_tensor(counts, (y >= 0).sum()[None])
+        update(F.cross_entropy(model(x), y, reduction="sum") * world_size / counts.view(-1).sum(), optimizer)
+
+
 def accumulating(rank, world_size, flaw="", keeps_global_batch=True):
     """It draws its batches from one long text, one pass ahead."""
     text = np.random.default_rng(0).integers(20, size=2000)

@@ -34,6 +34,7 @@ def check(job, options=None, **kwargs):
         (scalable.classifier, {"loss_is": "sum over the setting"}),
         (scalable.tokens, {"dtype": torch.float16}),
         (scalable.tokens, {"loader": False}),
+        (scalable.gathering_counts, {}),
         (scalable.by_hand, {}),
         (scalable.accumulating, {}),
         (scalable.contrastive, {}),

@@ -65,6 +65,9 @@ def _follow(name: str, args: Any, kwargs: Any, result: Any) -> Any:
 
 
 def _sort_out(name: str, args: Any, kwargs: Any, result: Any) -> Any:
+    if name.startswith("all_gather") and not isinstance(result, torch.Tensor):
+        feeds.on_gathered(_tensors_in(list(args[:1])), _tensors_in(list(args[1:])))
+        return result
     made = _tensors_in([args[0] if name == "__setitem__" else result])
     if not made and name not in READS:
         return result

@@ -11,7 +11,7 @@ where a batch first appeared. Those are the feeds, and the single rank will be h
 """
 
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -90,6 +90,14 @@ def on_batch(place: Place, call: int, delivery: Any, tensors: list[torch.Tensor]
     whole = Origin(place, (call, 0), None, delivery)
     for tensor in tensors:
         _origins[tensor] = Origin(_WEIGHTS.place, (0, 0), _rows_of(tensor), parents=[whole])
+
+
+def on_gathered(filled: list[torch.Tensor], given: list[torch.Tensor]) -> None:
+    """The single rank gathers for itself. So these are no feeds, even with as many rows as a batch."""
+    if not shelf.is_single():
+        parents = [_origin_of(tensor) for tensor in given]
+        for tensor in filled:
+            _origins[tensor] = replace(_WEIGHTS, rows=_rows_of(tensor), parents=parents)
 
 
 def on_use(tensors: list[torch.Tensor]) -> None:
