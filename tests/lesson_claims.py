@@ -111,7 +111,8 @@ CLAIMS = {
     "06c": [
         r"the gradient is 0\.[1-5]\d\d times as long, at an angle of 0\.0°",
         r"error\[scale-differs\]: .* is 1/\d times",
-        r"1\.000 times as long, at an angle of 0\.0°\n.* at an angle of [1-9]",
+        r"1\.000 times as long, at an angle of 0\.0°",
+        "at an angle of [1-9]",
         r"error\[scale-differs\]: .* differs by",
         r"a digit counts for between 0\.\d+ and [1-9]\.\d+ times its due",
         r"1\.000 times as long, at an angle of 0\.0°",

@@ -118,6 +118,18 @@ def tokens(rank, world_size, flaw="", loader=True, dtype=None):
         scaler.update()
 
 
+def masking_by_vmap(rank, world_size):
+    """As transformers makes its attention masks. Nothing shows that they come from the batch."""
+    torch.manual_seed(0)
+    sentences = [torch.randint(1, 20, (int(length),)) for length in torch.randint(2, 30, (96,))]
+    model = DDP(nn.Sequential(nn.Embedding(20, 8), nn.Linear(8, 20)))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for batch in DataLoader(sentences, 4, sampler=DistributedSampler(sentences), collate_fn=padded):
+        mask = torch.vmap(lambda labels: (labels[:, None] >= 0) & (labels >= 0))(batch["labels"])
+        logits = mask.tril().float() @ model(batch["ids"])
+        update(F.cross_entropy(logits.transpose(1, 2), batch["labels"]), optimizer)
+
+
 def gathering_counts(rank, world_size):
     """As the Hugging Face Trainer counts. With two samples a rank, the counts look like a batch."""
     data = TensorDataset(*table())

@@ -55,6 +55,7 @@ def test_a_healthy_job_passes(job, kwargs):
         (scalable.by_hand, {"flaw": "never divides"}, "is 2 times", "all_reduce", "never divided"),
         (scalable.by_hand, {"flaw": "clips first"}, "differs by", "all_reduce", "parameters differ"),
         (scalable.tokens, {"flaw": "own count", "dtype": torch.bfloat16}, "differs by", "F.cross", "rnn."),
+        (scalable.masking_by_vmap, {}, "differs by", "F.cross", "parameters differ"),
         (scalable.contrastive, {"flaw": "plain gather"}, "differs by", "all_gather", "has no gradient"),
     ],
 )

@@ -102,7 +102,7 @@ def in_place_of(place: Place, result: Any) -> Any:
 def _for_tensor(place: Place, own: torch.Tensor, piece: int) -> torch.Tensor:
     stream = streams()[place]
     values = stream.take(piece)
-    if not values:
+    if not values or _comes_from_the_joined_batch(own, values):
         return own
     if stream.is_constant or not stream.by_rank[0][0].is_batch:
         if place.name in DRAWS or stream.is_constant:  # its size may follow the batch's
@@ -118,6 +118,13 @@ def _for_tensor(place: Place, own: torch.Tensor, piece: int) -> torch.Tensor:
     if place.name in DRAWS and place.name.endswith("_"):
         return own.resize_(given.shape).copy_(given)
     return given
+
+
+def _comes_from_the_joined_batch(own: torch.Tensor, values: list[torch.Tensor]) -> bool:
+    """As an attention mask that vmap makes, out of our sight. The ranks' own could not be joined."""
+    has_a_loader = any(place.name == LOADER for place in streams())
+    are_unlike = len({value.shape[2:] for value in values}) > 1
+    return has_a_loader and are_unlike and len(own) == sum(map(len, values))
 
 
 def note_feeding(place: Place, own: Any, given: Any) -> None:
