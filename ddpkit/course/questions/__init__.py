@@ -38,7 +38,7 @@ class Question:
     def _repr_html_(self) -> str:
         options = []
         for letter, answer in zip(ascii_uppercase, self.answers):
-            colour, word = (BAD, "No.") if answer.misconception else (GOOD, "Yes.")
+            colour, word = (BAD, "Not quite.") if answer.misconception else (GOOD, "Right.")
             feedback = f'<b style="color:{colour}">{word}</b> {prose(answer.feedback)}'
             options.append(folded(f"{letter}. {answer.text}", feedback))
         return card(ASKING, "Predict, then click your answer.", self.prompt, "".join(options))
