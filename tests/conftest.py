@@ -2,7 +2,7 @@ import os
 import tempfile
 import textwrap
 
-import checkout  # noqa: F401  (first: it makes the rest importable where nothing is installed)
+import checkout  # first: it makes the rest importable where nothing is installed
 import cloudpickle
 import pytest
 import support
@@ -33,6 +33,7 @@ def pytest_configure(config):
         cache = tempfile.TemporaryDirectory(prefix="compiler-cache-", ignore_cleanup_errors=True)
         config.add_cleanup(cache.cleanup)
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache.name
+        checkout.add_to_path(checkout.ROOT / "tests" / "startup")
 
 
 def pytest_ignore_collect(collection_path, config):

@@ -147,7 +147,10 @@ def everything(rank, world_size, backend=None, hook=False, whole_step=False):
 
 @functools.cache
 def run_everything(watch, **options):
-    return ddpkit.launch(everything, kwargs=options, watch=watch, device="cpu")
+    world_size = 1 if options else 2  # each rank would compile the same graphs
+    return ddpkit.launch(
+        everything, kwargs=options, watch=watch, world_size=world_size, threads=1, device="cpu"
+    )
 
 
 @pytest.mark.parametrize(
@@ -166,8 +169,8 @@ def test_watching_changes_nothing(options):
         assert all(finding.basis == "predicted" for finding in run.findings)
         assert run._recording.ranks[0].steps == 3
         assert ddpkit.compare(off, run).identical
-        for name, tensor in off.results[1][0].items():
-            assert torch.equal(tensor, run.results[1][0][name]), name
+        for name, tensor in off.results[-1][0].items():
+            assert torch.equal(tensor, run.results[-1][0][name]), name
         assert run.results[0][2] == off.results[0][2]
 
 

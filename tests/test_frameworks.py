@@ -17,7 +17,13 @@ def check(request, tmp_path, monkeypatch):
         pytest.skip(f"{request.param} is not installed")
     monkeypatch.chdir(tmp_path)
     script = Path(__file__).parent / "frameworks" / f"with_{request.param}.py"
-    return lambda fault: ddpkit.check(script, args=[fault], world_size=WORLD_SIZES[request.param])
+
+    def check(fault):
+        # A remedy takes five runs, and the ranks that Lightning starts are new interpreters.
+        world_size = 2 if fault == "unseeded" else WORLD_SIZES[request.param]
+        return ddpkit.check(script, args=[fault], world_size=world_size)
+
+    return check
 
 
 def test_a_healthy_script(check):

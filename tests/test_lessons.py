@@ -59,7 +59,8 @@ def kernel(tmp_path_factory):
 
 
 @pytest.mark.parametrize(("number", "world_size"), RUNS)
-def test_a_lesson_runs(kernel, number, world_size, tmp_path):
+def test_a_lesson_runs(kernel, number, world_size, tmp_path, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")  # so that scripts and functions share their nurseries
     [lesson] = chosen_lessons([number])
     notebook = kernel.run_lesson(lesson, {"world_size": world_size, "device": "cpu"}, tmp_path)
     assert f"{world_size} ranks" in text_of(notebook.cells) or number == "07"

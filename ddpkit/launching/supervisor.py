@@ -8,6 +8,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from multiprocessing.connection import wait
 from multiprocessing.reduction import send_handle
 from pathlib import Path
 from typing import Any
@@ -35,6 +36,7 @@ SHORTEST_BETWEEN_DIAGNOSES = 0.05
 QUIET = 0.2  # a job that has written nothing for this long is diagnosed at once
 SHORTEST_NAP, LONGEST_NAP = 0.002, 0.03
 NAP_SHARE = 0.02  # of the job's time so far, so that the end of a short job is noticed promptly
+BUSY_NAP = 0.1  # while the ranks write: each look takes a core from one of them, and the others wait for it
 
 
 def run_job(job: Job, progress: Progress | None = None, stop: threading.Event | None = None) -> Recording:
@@ -146,7 +148,15 @@ class Supervisor:
                 self.ask_for_stacks()
                 return "timed-out" if late else "interrupted"
             age = now - (running_since or self.began)
-            time.sleep(min(LONGEST_NAP, SHORTEST_NAP + NAP_SHARE * age))
+            is_busy = grew and not proved
+            self._nap(BUSY_NAP if is_busy else min(LONGEST_NAP, SHORTEST_NAP + NAP_SHARE * age))
+
+    def _nap(self, seconds: float) -> None:
+        """A process that starts or ends cuts it short, and so does a script that wants to spawn one."""
+        wakers: list[Any] = [nursery.connection for nursery in self.loan.nurseries]
+        if self.desk:
+            wakers.append(self.desk.listener)
+        wait(set(wakers), seconds)  # with a pinned hash seed, the ranks share a nursery
 
     def poll(self) -> bool:
         """Hear of exits first: by then the journal holds all that the process wrote."""
