@@ -10,7 +10,7 @@ from torch import nn
 import ddpkit
 
 STEPS = 40
-ROUNDS = 5
+ROUNDS = 25
 TARGET = 1.15
 
 

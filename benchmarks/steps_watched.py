@@ -5,6 +5,7 @@ import itertools
 import resource
 import time
 from functools import partial
+from operator import truediv
 from statistics import median
 
 import torch
@@ -80,12 +81,21 @@ def run(watch: str, *args: object) -> ddpkit.Run:
     return ddpkit.launch(train, args=args, watch=watch, device="cpu")
 
 
+def compare(build, length: int, ways: list[tuple], rounds: int) -> list[float]:
+    """The seconds for an unwatched step, and then each way's ratio to it."""
+    times = [
+        [run(watch, build, length, *around).results[0][0] for watch, *around in [("off",), *ways]]
+        for _ in range(rounds)
+    ]
+    plain, *others = zip(*times)
+    return [median(plain), *(median(map(truediv, other, plain)) for other in others)]
+
+
 for model, width in itertools.product((cnn, transformer), (128, 512)):
     build, length = partial(model, width), 15 if width == 128 else 5
-    ways = [("off",), ("steps",), ("ops",), ("off", HashOutputs), ("off", debug_mode)]
-    rounds = [[run(watch, build, length, *around).results[0][0] for watch, *around in ways] for _ in range(7)]
-    plain = median(times[0] for times in rounds)
-    steps, ops, least, debug = (median(times[way] / times[0] for times in rounds) for way in (1, 2, 3, 4))
+    # One run differs from the next by more than watching steps costs, so that takes many rounds.
+    plain, steps = compare(build, length, [("steps",)], rounds=41)
+    _, ops, least, debug = compare(build, length, [("ops",), ("off", HashOutputs), ("off", debug_mode)], 7)
     show(f"{model.__name__} of width {width}: a step, unwatched", f"{plain * 1e3:.0f} ms")
     show('  watch="steps"', f"{steps:.2f} x", "1.05 x", steps <= 1.05)
     show('  watch="ops"', f"{ops:.2f} x", "1.3 x", ops <= 1.3)

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from ddpkit.probes import fingerprint, internals, sums
+from ddpkit.probes.windows import Windows
 
 
 def on_the_host(tensor):
@@ -60,6 +61,29 @@ def test_freed_memory_is_not_read():
     views = [flat[:4], flat[4:]]
     flat.untyped_storage().resize_(0)  # as FSDP does
     assert fingerprint.fingerprints(views) == [fingerprint.NOTHING] * 2
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda data: data.add_(1),
+        lambda data: data + 1,
+        lambda data: data[:1],
+        lambda data: data.T,
+        lambda data: data.half(),
+        lambda data: data.log_(),
+        lambda data: data.mul_(1e30),
+    ],
+    ids=["in place", "moved", "cut", "transposed", "halved", "infinite", "huge"],
+)
+@pytest.mark.filterwarnings("error")
+def test_kept_views_follow_a_parameter_that_changes(change):
+    parameters = [torch.nn.Parameter(torch.arange(6.0).reshape(2, 3)) for _ in range(2)]
+    windows, taken = Windows(), fingerprint.Round()
+    before = windows.of_each(taken, parameters)()
+    parameters[1].data = change(parameters[1].data)
+    assert before != windows.of_each(taken, parameters)() == fingerprint.fingerprints(parameters)
+    assert windows.non_finite_in(taken, parameters)() == [0, parameters[1].isinf().sum()]
 
 
 def test_a_hashed_tensor_can_still_be_resized():

@@ -16,6 +16,7 @@ from ddpkit.launching.supervisor import run_job
 from ddpkit.launching.targets import script_job
 from ddpkit.probes import operations, patching
 from ddpkit.probes.journal import journal
+from ddpkit.probes.signatures import signature_of
 from ddpkit.records.errors import BadInput
 from ddpkit.records.events import Op, Seed, Step
 
@@ -66,11 +67,11 @@ def test_a_probe_that_raises_leaves_the_call_alone(skipped, when):
 
 def test_attentions_unfilled_seeds_are_left_out_of_its_fingerprints():
     forward = torch.ops.aten._scaled_dot_product_efficient_attention.default
-    assert operations.written_by(forward, (), ("output", "sums", "seed", "offset")) == ["output", "sums"]
+    assert signature_of(forward).written((), ("output", "sums", "seed", "offset")) == ["output", "sums"]
     for name in ("efficient", "flash", "cudnn"):
         backward = getattr(torch.ops.aten, f"_scaled_dot_product_{name}_attention_backward").default
         given = [argument.name for argument in backward._schema.arguments]
-        assert set(given) - set(operations.read_by(backward, given, {})) == {"philox_seed", "philox_offset"}
+        assert set(given) - set(signature_of(backward).read(given, {})) == {"philox_seed", "philox_offset"}
 
 
 def test_another_threads_autograd_nodes_do_not_take_a_forward_lines_place():

@@ -176,7 +176,9 @@ def test_real_ranks_under_srun_are_thinned_and_their_later_epochs_still_compared
     assert run._recording.steps == 700
     assert len(run._recording.ranks[0].calls) < 600
     only_error(run, "stale-shuffle")
-    assert '"format":2' in Path("out/7_step1-1/rank-0.jsonl").read_text()
+    lasting = Path("out/7_step1-1/rank-0.jsonl").read_text()
+    assert '"format":2' in lasting
+    assert all(f'"e":"pace","number":{step},' in lasting for step in range(513, 517))
 
 
 def test_a_machine_that_joins_late_lands_in_the_same_attempt_as_the_others():

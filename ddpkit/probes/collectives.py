@@ -186,7 +186,7 @@ def _define(
     tensors = [] if op.shown is None else _flat(args[op.shown])
     compared = [] if op.compared is None else _flat(args[op.compared])
     group = groups.name_of(process_group)
-    site, through = sites.walk(sys._getframe(1))
+    site, through = sites.here(), sites.library_calls(sys._getframe(1))
     error = sys.exception()
     batched = process_group.group_name in _open_batches
     is_async = batched or given.get("async_op", name != "monitored_barrier_" and not _is_waited_for_at_once())

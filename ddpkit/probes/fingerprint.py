@@ -3,9 +3,9 @@
 import ctypes
 import math
 import struct
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,8 @@ from .settings import settings
 
 NOTHING = "-" * HASH_WIDTH  # no tensor, or one whose bits are out of reach
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+# It owns nothing, and is read only through slices. Making a view for one bias takes longer than hashing it.
+_ADDRESS_SPACE = memoryview((ctypes.c_char * sys.maxsize).from_address(0))
 
 
 @contextmanager
@@ -197,29 +199,30 @@ def leaves(value: Any, depth: int = 6) -> list[Any]:
 
 def memory_of(tensor: torch.Tensor) -> memoryview:
     """A contiguous CPU tensor's bytes. `.numpy()` would stop its storage from ever being resized."""
-    return _window(tensor.data_ptr(), tensor.nbytes)
+    address = tensor.data_ptr()
+    return _ADDRESS_SPACE[address : address + tensor.nbytes]
 
 
-@lru_cache(maxsize=4096)
-def _window(address: int, size: int) -> memoryview:
-    """It owns nothing, so it shows whatever lies there now. Making one takes longer than hashing a bias."""
-    return memoryview((ctypes.c_char * size).from_address(address))
-
-
-def plain_hash(tensor: Any, any_order: bool = False) -> str:
-    """The short way, for an ordinary CPU tensor; empty for any other.
+def plain_memory(tensor: Any, any_order: bool = False) -> memoryview | None:
+    """The bytes of an ordinary CPU tensor, which allow a short way; None for any other.
 
     With `any_order`, a transposed tensor is read as it lies in memory, which spares a copy.
     """
     if type(tensor) not in PLAIN_TYPES or not is_on_host(tensor):
-        return ""
+        return None
     if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_conj() or tensor.is_neg():
-        return ""
+        return None
     size = tensor.nbytes
     dense = tensor.is_contiguous() or (any_order and _fills_its_span(tensor))
     if not (size and dense and (address := _address(tensor))):
-        return ""
-    return xxhash.xxh3_64_hexdigest(_window(address, size))
+        return None
+    return _ADDRESS_SPACE[address : address + size]
+
+
+def plain_hash(tensor: Any, any_order: bool = False) -> str:
+    """Empty for a tensor that has no `plain_memory`."""
+    memory = plain_memory(tensor, any_order)
+    return xxhash.xxh3_64_hexdigest(memory) if memory else ""
 
 
 def _fills_its_span(tensor: torch.Tensor) -> bool:

@@ -3,6 +3,7 @@
 Only the weights decide whether there is a fault. The passes are remembered until then, to say where it began.
 """
 
+import math
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from . import fingerprint, models, schedule
 from .fingerprint import Round, count_non_finite, holds_numbers, leaves
 from .journal import journal
 from .patching import Observation, observe
+from .windows import Windows
 
 MOST_PASSES = 64  # remembered for one step
 MOST_PARAMETERS = 8  # named
@@ -46,7 +48,7 @@ def _on_backward(tensors: Any = None, *args: Any, **kwargs: Any) -> Observation:
         is_a_loss = isinstance(loss, torch.Tensor) and loss.numel() == 1 and holds_numbers(loss)
         if is_a_loss and not fingerprint.is_on_host(loss):
             _passes[-1].loss_on_gpu = loss.detach()
-        elif is_a_loss and count_non_finite(loss.detach()):
+        elif is_a_loss and not math.isfinite(loss.item()):
             _passes[-1].bad_in = "loss"
     yield
 
@@ -57,13 +59,14 @@ def on_bucket(tensors: list[torch.Tensor]) -> None:
         return
     try:
         with fingerprint.unobserved():
-            if any(
-                fingerprint.is_on_host(one) and holds_numbers(one) and count_non_finite(one)
-                for one in tensors
-            ):
+            if any(map(_is_spoilt_on_host, tensors)):
                 _passes[-1].bad_in = "gradients"
     except Exception as failure:
         journal.skipped(f"a probe failed and missed a call: {failure!r}")
+
+
+def _is_spoilt_on_host(tensor: torch.Tensor) -> bool:
+    return fingerprint.is_on_host(tensor) and holds_numbers(tensor) and count_non_finite(tensor) > 0
 
 
 class Tally:
@@ -71,6 +74,7 @@ class Tally:
 
     def __init__(self) -> None:
         self._latest: Callable[[], list[int]] | None = None
+        self._windows = Windows()
 
     def begin(self, taken: Round, parameters: list[torch.Tensor]) -> None:
         if self._latest is None and taken.is_wanted:
@@ -83,7 +87,7 @@ class Tally:
         if not (parameters and taken.is_wanted and self._latest):
             return dict
         before = self._latest
-        after = self._latest = taken.non_finite_in(parameters)
+        after = self._latest = self._windows.non_finite_in(taken, parameters)
         bad_in = [_where_bad(taken, one) for one in _passes]
 
         def describe() -> dict[str, Any]:

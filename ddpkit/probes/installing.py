@@ -61,6 +61,7 @@ def install_probes() -> None:
         for probe in (finite, noise, pace):
             probe.install()
         children.on_fork.append(pace.forget)
+        lifecycle.last_words.append(pace.flush)
         wrapt.register_post_import_hook(_watch_compiler, "torch._dynamo")
     if settings.watches("ops") or settings.survey:
         operations.install()

@@ -16,6 +16,7 @@ from .pages import ROUTINE, Pages
 from .settings import settings
 
 MOST_DEFINITIONS = 4096  # remembered; past that they are written again, which keeps memory flat
+ENCODER = json.JSONEncoder(separators=(",", ":"), default=repr)
 
 on_new_site: list[Callable[[Site], None]] = []
 
@@ -199,7 +200,7 @@ def _write_all(descriptor: int, data: bytes) -> None:
 
 
 def _line(kind: str, values: dict[str, Any]) -> bytes:
-    return json.dumps({"e": kind, **values}, separators=(",", ":"), default=repr).encode() + b"\n"
+    return ENCODER.encode({"e": kind, **values}).encode() + b"\n"
 
 
 journal = Journal()

@@ -53,7 +53,7 @@ def _after_line(frame: FrameType, line: int, returned: Any) -> None:
     path = frame.f_code.co_filename
 
     def site() -> Site:
-        callers, _ = sites.walk(frame.f_back)
+        callers = sites.of_frame(frame.f_back)
         return sites.site_of([(path, line, frame.f_code.co_name)]) + callers
 
     _looks[path, line] += 1

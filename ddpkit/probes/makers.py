@@ -7,13 +7,17 @@ for each thread, and a node is looked up in that of the thread which asked for t
 
 import threading
 from collections import defaultdict
+from functools import lru_cache
+from itertools import islice
 from typing import Any, NamedTuple
 
 import torch
 
 from ..records.calls import Site
+from . import module_paths, sites
 from .internals import number_of, private
 from .patching import Observation, observe
+from .settings import settings
 
 NODES_REMEMBERED = 1 << 15  # for each thread
 
@@ -40,19 +44,41 @@ def _on_backward(*args: Any, **kwargs: Any) -> Observation:
         _asking.pop()
 
 
-def newest_is_unknown() -> bool:
-    return _newest() not in _makers[threading.get_ident()]
+def cause_of_op() -> tuple[Site, str, bool]:
+    """The user's line and module, and whether the op that runs now is a backward one.
+
+    Those of a backward op are the line and module of the forward op that it differentiates.
+    """
+    node = private("autograd_node")()
+    if node is None:
+        maker = _running_now()
+        _note_newest(maker)
+        return maker.site, maker.module, False
+    remember_newest()  # activation checkpointing makes nodes during the backward pass
+    maker = _makers[_asking[-1]].get(number_of(node)) or Maker(sites.here(), "")
+    return maker.site, maker.module, True
 
 
-def note_newest(maker: Maker) -> None:
+def remember_newest() -> None:
+    if _newest() not in _makers[threading.get_ident()]:
+        _note_newest(_running_now())
+
+
+def _running_now() -> Maker:
+    return _shared_maker(sites.here(), module_paths.here() if settings.level == "ops" else "")
+
+
+@lru_cache(maxsize=4096)
+def _shared_maker(site: Site, module: str) -> Maker:
+    """The nodes of one line share one, which keeps the tables small."""
+    return Maker(site, module)
+
+
+def _note_newest(maker: Maker) -> None:
     table = _makers[threading.get_ident()]
     table.setdefault(_newest(), maker)
     if len(table) > 2 * NODES_REMEMBERED:
-        _makers[threading.get_ident()] = dict(list(table.items())[-NODES_REMEMBERED:])
-
-
-def maker_of(node: Any) -> Maker | None:
-    return _makers[_asking[-1]].get(number_of(node))
+        _makers[threading.get_ident()] = dict(islice(table.items(), NODES_REMEMBERED, None))
 
 
 def _newest() -> int:

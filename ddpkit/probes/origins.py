@@ -24,6 +24,7 @@ from .fingerprint import PLAIN_TYPES, count_non_finite, holds_numbers, is_captur
 from .journal import journal
 from .patching import Observation, observe
 from .settings import settings
+from .signatures import signature_of
 
 
 @dataclass(frozen=True)
@@ -56,12 +57,13 @@ def install() -> None:
 def _run(number: int, op: Any, args: Any, kwargs: Any) -> Any:
     if is_capturing():
         return op(*args, **kwargs)
-    inputs = operations.read_by(op, args, kwargs)
+    signature = signature_of(op)
+    inputs = signature.read(args, kwargs)
     with unobserved():
         given = [_mark_on(tensor, number) for tensor in _bad_among(inputs)]  # an op may overwrite them
     result = op(*args, **kwargs)
     with unobserved():
-        for tensor in _bad_among(operations.written_by(op, args, result)):
+        for tensor in _bad_among(signature.written(args, result)):
             _marks[tensor.untyped_storage()] = _mark_for(tensor, given, number, inputs)
     return result
 

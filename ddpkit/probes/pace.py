@@ -26,6 +26,7 @@ from .patching import Observation, observe
 SECONDS_BETWEEN_LOOKS = 0.02
 MOST_LOOKS = 25  # at one stretch in one step
 FRAMES_OF_A_SPOT = 2
+STEPS_WRITTEN_TOGETHER = 4  # which takes far less time than one by one
 DIGITS = 6  # of a second
 
 
@@ -54,7 +55,7 @@ class Timer:
     seen_at: list[Site] = field(default_factory=list)
     should_look: threading.Event = field(default_factory=threading.Event)
     gpu_wait_began: Any = None
-    unwritten: deque[Timed] = field(default_factory=deque)  # their GPU is not through them yet
+    unwritten: deque[Timed] = field(default_factory=deque)
 
 
 _timer: Timer | None = None
@@ -122,13 +123,23 @@ def after_step(site: Site) -> None:
     worked_until(site)
     if _timer.step:
         _timer.unwritten.append(_timer.step)
-    while _timer.unwritten and (on_gpu := clocks.gpu_seconds(_timer.unwritten[0].gpu_waits)) is not None:
-        _write(_timer.unwritten.popleft(), on_gpu)
+    goes_on = schedule.is_sampled(schedule.steps_taken)
+    if len(_timer.unwritten) >= STEPS_WRITTEN_TOGETHER or not goes_on:
+        flush()
     _timer.step, _timer.site = None, site
-    if schedule.is_sampled(schedule.steps_taken):
+    if goes_on:
         _timer.step = Timed(schedule.steps_taken + 1)
         _timer.stopwatch.lap()
         _look_afresh(_timer)
+
+
+def flush() -> None:
+    """Write the steps that their GPU is through with."""
+    while _timer and _timer.unwritten:
+        on_gpu = clocks.gpu_seconds(_timer.unwritten[0].gpu_waits)
+        if on_gpu is None:
+            return
+        _write(_timer.unwritten.popleft(), on_gpu)
 
 
 def _write(step: Timed, on_gpu: float) -> None:

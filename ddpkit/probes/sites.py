@@ -18,6 +18,7 @@ PROGRAMS = sysconfig.get_path("scripts") + os.sep  # such as torchrun
 LIBRARY_PARTS = {"site-packages", "dist-packages"}
 
 cell_names: dict[str, str] = {}  # a notebook cell's made-up file name -> "cell 4"
+_library_files: set[str] = set()  # never `__main__`'s, in whose namespace a user's cell may run
 
 
 @cache
@@ -58,30 +59,32 @@ def _site(places: tuple[tuple[str, int, str], ...]) -> Site:
     )
 
 
-def walk(frame: FrameType | None) -> tuple[Site, tuple[str, ...]]:
-    """The user's frames, and the names of the library functions between them and `frame`."""
-    places: list[tuple[str, int, str]] = []
-    through = []
-    while frame is not None:
-        code = frame.f_code
-        if is_user_file(code.co_filename):
-            places.append((code.co_filename, frame.f_lineno or 0, code.co_name))
-            if len(places) == DEPTH:
-                break
-        elif not places:
-            through.append(code.co_name)
-        frame = frame.f_back
-    return _site(tuple(places)), tuple(through)
-
-
 def of_frame(frame: FrameType | None) -> Site:
-    site, _ = walk(frame)
-    return site
+    """Each reading of `f_code` calls the audit hook, so the frames of known libraries are passed unread."""
+    places: list[tuple[str, int, str]] = []
+    while frame is not None and len(places) < DEPTH:
+        module_file = frame.f_globals.get("__file__")
+        if module_file not in _library_files:
+            code = frame.f_code
+            if is_user_file(code.co_filename):
+                places.append((code.co_filename, frame.f_lineno or 0, code.co_name))
+            elif code.co_filename == module_file and frame.f_globals.get("__name__") != "__main__":
+                _library_files.add(code.co_filename)
+        frame = frame.f_back
+    return _site(tuple(places))
 
 
 def here() -> Site:
-    site, _ = walk(sys._getframe(1))
-    return site
+    return of_frame(sys._getframe(1))
+
+
+def library_calls(frame: FrameType | None) -> tuple[str, ...]:
+    """The names of the functions between `frame` and the user's code."""
+    names = []
+    while frame is not None and not is_user_file(frame.f_code.co_filename):
+        names.append(frame.f_code.co_name)
+        frame = frame.f_back
+    return tuple(names)
 
 
 def calling_file(skip: tuple[str, ...] = ()) -> str:

@@ -16,6 +16,7 @@ from .fingerprint import Round
 from .journal import journal
 from .patching import Observation, observe
 from .settings import settings
+from .windows import Windows
 
 STEPS_BETWEEN_LOOKS = 16  # for draws: a generator that has moved stays moved, and the end looks too
 
@@ -28,6 +29,7 @@ class Watched:
     members: list[int] = field(default_factory=list)
     after: str = ""  # the weights after its latest step
     tally: finite.Tally = field(default_factory=finite.Tally)
+    windows: Windows = field(default_factory=Windows)
 
 
 _optimizers: weakref.WeakKeyDictionary[Optimizer, Watched] = weakref.WeakKeyDictionary()
@@ -68,7 +70,7 @@ def _on_step(optimizer: Optimizer, closure: Any = None, *args: Any, **kwargs: An
     _describe(optimizer, watched, parameters)
     hashed = parameters if settings.watches("steps") else []
     with Round(schedule.wants_weights()) as going_in:
-        before = going_in.of_each(hashed)
+        before = watched.windows.of_each(going_in, hashed)
         watched.tally.begin(going_in, hashed)
         state = _state_sample(going_in, optimizer, hashed)
         numbers = [_numbers_in(going_in, group) for group in optimizer.param_groups]
@@ -82,7 +84,7 @@ def _on_step(optimizer: Optimizer, closure: Any = None, *args: Any, **kwargs: An
     finally:
         _stepping = False
     with Round(going_in.is_wanted) as coming_out:
-        after = coming_out.of_each(hashed)
+        after = watched.windows.of_each(coming_out, hashed)
         spoilage = watched.tally.after_step(coming_out, hashed)
         if closure:  # it has only now computed them
             grads = coming_out.of_each(parameter.grad for parameter in hashed)
@@ -122,8 +124,8 @@ def write_step(rounds: list[Round], describe: deferred.Describe, **known: Any) -
     with journal.lock:
         schedule.steps_taken += 1  # first, since the step's line may end a page
         deferred.write("step", rounds, describe, time=time.time(), **known)
+        pace.after_step(known["site"])  # before the page turns, since the next one may be dropped
         journal.follow_schedule()
-    pace.after_step(known["site"])
     for follow in after_step:
         follow()
 
