@@ -9,11 +9,12 @@ import importlib
 import os
 import shutil
 import signal
+import socket
 import sys
 import time
 import weakref
 from contextlib import suppress
-from multiprocessing.connection import Connection
+from multiprocessing.connection import Connection, wait
 from multiprocessing.reduction import recv_handle
 from typing import Any
 
@@ -32,9 +33,28 @@ PRELOADED = (
 )
 SET_PARENT_DEATH_SIGNAL, SET_CHILD_SUBREAPER = 1, 36  # prctl options
 PATIENCE = 10.0  # a process inside a GPU driver can take seconds to die
-BUSY_POLL, IDLE_POLL = 0.005, 0.5  # seconds between looks at the children and at the owner
+SECONDS_BETWEEN_LOOKS = 0.5  # at the owner
 HEAD_START = 0.1  # for the children to die, before the slow search for all descendants
 TRACKER_GRACE = 1.0  # multiprocessing's tracker frees shared memory once the others are dead
+
+
+class Bell:
+    """It becomes readable when a child ends. Polling for that would take time from the ranks."""
+
+    def __init__(self) -> None:
+        self.heard, self._rung = socket.socketpair()
+        self._rung.setblocking(False)
+        signal.set_wakeup_fd(self._rung.fileno(), warn_on_full_buffer=False)
+        signal.signal(signal.SIGCHLD, lambda number, frame: None)
+
+    def silence(self) -> None:
+        self.heard.recv(4096)
+
+    def remove(self) -> None:
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        signal.set_wakeup_fd(-1)
+        self.heard.close()
+        self._rung.close()
 
 
 def main() -> None:
@@ -42,14 +62,20 @@ def main() -> None:
     connection = Connection(int(descriptor))
     idle_limit, owner = float(idle_seconds), int(owner_pid)
     _prctl(SET_CHILD_SUBREAPER, 1)  # orphans come to us, so none can slip away
+    gc.disable()  # the imports leave little garbage, and looking for it takes a quarter of their time
     if temperature == "warm":
         _preload()
     gc.freeze()  # a collection in a child would otherwise touch, and so copy, every page
+    gc.enable()
+    bell = Bell()
     children: set[int] = set()
     folder, idle_since = "", time.monotonic()
     try:
         while os.getppid() == owner and (folder or time.monotonic() - idle_since < idle_limit):
-            if connection.poll(BUSY_POLL if folder else IDLE_POLL):
+            ready = wait([connection, bell.heard], SECONDS_BETWEEN_LOOKS)
+            if bell.heard in ready:
+                bell.silence()
+            if connection in ready:
                 request = connection.recv()
                 if request == "stop":
                     connection.send(("stopped", _end_descendants(children), 0))
@@ -59,7 +85,7 @@ def main() -> None:
                     idle_limit = request
                 else:
                     folder = request["folder"]
-                    children.add(pid := _fork(request, connection))
+                    children.add(pid := _fork(request, connection, bell))
                     connection.send(("started", request["name"], pid))
             for pid, code in _reap(children):
                 connection.send(("exited", pid, code))
@@ -72,10 +98,8 @@ def main() -> None:
 
 
 def _preload() -> None:
-    gc.disable()  # these imports leave little garbage, and looking for it takes a quarter of their time
     for module in PRELOADED:
         importlib.import_module(module)
-    gc.enable()
     # At exit torch unregisters its own operators one by one, which is half the cost of a short rank.
     # Finalizers that the job makes are not here yet, so they still run.
     for found in gc.get_objects():
@@ -83,19 +107,20 @@ def _preload() -> None:
             found.atexit = False
 
 
-def _fork(request: dict[str, Any], connection: Connection) -> int:
-    socket = recv_handle(connection) if request["task"]["kind"] in ("store", "spawned") else None
+def _fork(request: dict[str, Any], connection: Connection, bell: Bell) -> int:
+    handle = recv_handle(connection) if request["task"]["kind"] in ("store", "spawned") else None
     pid = os.fork()
     if pid == 0:
         try:
             connection.close()
+            bell.remove()
             os.setpgid(0, 0)
             _prctl(SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
-            rank.main(request, socket)
+            rank.main(request, handle)
         finally:
             os._exit(1)
-    if socket is not None:
-        os.close(socket)
+    if handle is not None:
+        os.close(handle)
     return pid
 
 
