@@ -56,8 +56,9 @@ test-cuda-build: .venv-cuda/installed
 	touch $@
 
 # The suite on another release, from conda-forge's CPU builds: make test-torch TORCH=2.14
+# Their compiler has to probe the CPU, since they lack some of the functions that it would use for AVX-512.
 test-torch: .venv-torch-$(TORCH)/installed
-	.venv-torch-$(TORCH)/bin/python $(PYTEST) $(ARGS)
+	TORCHINDUCTOR_VEC_ISA_OK= .venv-torch-$(TORCH)/bin/python $(PYTEST) $(ARGS)
 
 .venv-torch-%/installed: pyproject.toml
 	$(CONDA) create --yes --quiet --prefix $(CURDIR)/$(@D) --override-channels --channel conda-forge \

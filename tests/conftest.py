@@ -25,7 +25,8 @@ def wants_gpus(config):
 def pytest_configure(config):
     if not wants_gpus(config):  # the other tests make CPU tensors, and device="auto" would give them NCCL
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    os.environ.update(QUICK_COMPILING)
+    for name, value in QUICK_COMPILING.items():
+        os.environ.setdefault(name, value)
     os.environ["OMP_WAIT_POLICY"] = "PASSIVE"  # a spinning thread would take the core that its peer needs
     support.keep_nurseries()
     # Start with an empty compiler cache: Inductor reuses code made for another CPU, and it segfaults.

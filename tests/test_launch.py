@@ -1,5 +1,6 @@
 import ctypes
 import dataclasses
+import io
 import os
 import random
 import signal
@@ -399,3 +400,16 @@ def test_a_cell_keeps_its_line_numbers_and_the_compiler_finds_its_globals(tmp_pa
     environment = {**os.environ, "IPYTHONDIR": str(tmp_path)}
     said = subprocess.check_output([sys.executable, "-c", CELLS], env=environment, text=True)
     assert said.endswith("raised ZeroDivisionError: division by zero|cell 1, line 11|(lambda: 1 / 0)()\n")
+
+
+def test_a_traceback_that_is_slow_to_print_is_still_in_the_output():
+    def job(rank, world_size):
+        class Slow(io.TextIOWrapper):
+            def write(self, text):
+                time.sleep(0.5 if text.startswith("Traceback") else 0)
+                return super().write(text)
+
+        sys.stderr = Slow(io.FileIO(2, "w", closefd=False), line_buffering=True)
+        raise ValueError("no such layer")
+
+    assert "ValueError: no such layer" in ddpkit.launch(job, world_size=1, allow_failure=True).output[0]

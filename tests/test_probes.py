@@ -14,7 +14,7 @@ import ddpkit
 from ddpkit.api.run import Run
 from ddpkit.launching.supervisor import run_job
 from ddpkit.launching.targets import script_job
-from ddpkit.probes import operations, patching
+from ddpkit.probes import operations, patching, sites
 from ddpkit.probes.journal import journal
 from ddpkit.probes.signatures import signature_of
 from ddpkit.records.errors import BadInput
@@ -202,3 +202,9 @@ def test_a_warm_spawn_has_its_script_for_a_parent(script):
     recording = run_job(script_job(script(source), {"timeout": 200}))
     assert len(recording.info.hash_seeds) == 2  # the child came from a nursery
     assert errors(Run(recording)) == []
+
+
+@pytest.mark.fast
+def test_the_compilers_code_is_not_the_users_wherever_it_is_kept():
+    assert not sites.is_users("/scratch/cache/4t/c4t4q5z6epcyglwa4bkdk6j7r56fgp6di5vvvwncdfzdkh4bunvt.py", [])
+    assert sites.is_users("/scratch/cache/v2/classify.py", [])

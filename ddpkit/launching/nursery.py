@@ -11,6 +11,7 @@ import shutil
 import signal
 import socket
 import sys
+import tempfile
 import time
 import weakref
 from contextlib import suppress
@@ -100,11 +101,12 @@ def main() -> None:
 def _preload() -> None:
     for module in PRELOADED:
         importlib.import_module(module)
-    # At exit torch unregisters its own operators one by one, which is half the cost of a short rank.
-    # Finalizers that the job makes are not here yet, so they still run.
+    # What the job itself makes is not here yet, so that is still tidied up when a rank exits.
     for found in gc.get_objects():
-        if type(found) is weakref.finalize:
+        if type(found) is weakref.finalize:  # torch unregisters its operators, half the cost of a short rank
             found.atexit = False
+        elif type(found) is tempfile.TemporaryDirectory:  # torch 2.9 makes one, which a rank would delete
+            found.cleanup()
 
 
 def _fork(request: dict[str, Any], connection: Connection, bell: Bell) -> int:

@@ -120,6 +120,9 @@ def reduce_op_of(boxed: Any) -> int:
         return int(boxed._get_method("op")())
     frame: FrameType | None = sys._getframe()
     while frame is not None and not frame.f_code.co_filename.endswith("distributed_c10d.py"):
+        is_functional = frame.f_code.co_filename.endswith("_functional_collectives.py")
+        if is_functional and (name := frame.f_locals.get("reduceOp")):
+            return int(getattr(sys.modules["torch.distributed"].ReduceOp, name.upper()))
         frame = frame.f_back
     options = frame.f_locals.get("opts") if frame else None
     return int(options.reduceOp.op) if hasattr(options, "reduceOp") and options else 0  # DDP's own are sums

@@ -2,6 +2,7 @@
 
 import linecache
 import os
+import re
 import sys
 import sysconfig
 from collections.abc import Callable, Iterable
@@ -16,6 +17,7 @@ PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 PROGRAMS = sysconfig.get_path("scripts") + os.sep  # such as torchrun
 LIBRARY_PARTS = {"site-packages", "dist-packages"}
+COMPILERS_OUTPUT = re.compile(r"/\w\w/c[a-z2-7]{51}\.py$")  # wherever TORCHINDUCTOR_CACHE_DIR puts it
 
 cell_names: dict[str, str] = {}  # a notebook cell's made-up file name -> "cell 4"
 _library_files: set[str] = set()  # never `__main__`'s, in whose namespace a user's cell may run
@@ -28,7 +30,7 @@ def is_user_file(path: str) -> bool:
 
 def is_users(path: str, roots: list[str]) -> bool:
     """Anything that is not installed, and under `roots` even that."""
-    if path.startswith("<") or "torchinductor_" in path:
+    if path.startswith("<") or "torchinductor_" in path or COMPILERS_OUTPUT.search(path):
         return path == "<stdin>"
     root = next((root for root in roots if (path + os.sep).startswith(root + os.sep)), "")
     installed = (PACKAGE, STANDARD_LIBRARY, PROGRAMS)
