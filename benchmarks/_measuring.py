@@ -5,10 +5,11 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+RETRIES = 4  # plain Gloo jobs now and then abort as they exit
 SMALL_JOB = """
 import torch, torch.distributed as dist
 
@@ -47,10 +48,10 @@ def command_seconds(*command: object) -> float:
 
 
 def torchrun_seconds(script: Path) -> float:
-    try:
-        return command_seconds(*TORCHRUN, "--nproc-per-node=2", script)
-    except subprocess.CalledProcessError:  # plain Gloo jobs now and then abort as they exit
-        return command_seconds(*TORCHRUN, "--nproc-per-node=2", script)
+    for _ in range(RETRIES):
+        with suppress(subprocess.CalledProcessError):
+            return command_seconds(*TORCHRUN, "--nproc-per-node=2", script)
+    return command_seconds(*TORCHRUN, "--nproc-per-node=2", script)
 
 
 def show(what: str, figure: str, target: str = "", met: bool = True) -> None:
