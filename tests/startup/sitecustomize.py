@@ -1,7 +1,5 @@
-"""Every Python that a test starts runs this. Collecting garbage slows importing torch, and leaving."""
+"""Every Python that a test starts runs this. Collecting garbage less often makes importing torch faster."""
 
-import atexit
 import gc
 
 gc.set_threshold(500_000)
-atexit.register(gc.freeze)
